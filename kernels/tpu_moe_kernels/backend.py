@@ -1,0 +1,145 @@
+"""The operations that every back end offers. The layer is written once, over these.
+
+Callers have checked shapes and dtypes, and never pass an empty array. Any other size is the back
+end's to pad. Rows that an operation calls unspecified may hold anything, NaN included.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from jax import Array
+from jax.typing import DTypeLike
+
+from tpu_moe_kernels.operands import Activation, RouterOptions, Rows, ScaledRows, SortedRoutes, Weight
+
+
+@dataclass(frozen=True)
+class Step:
+    """One kernel or pass of a call, as `tpu_moe.explain` prints it."""
+
+    kernel: str  # the name that profiles show, such as "ragged_gather_v2"; XLA's start with "xla_"
+    detail: str = ""  # its tiles, or why it was chosen
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend(ABC):
+    """A set of kernels with their settings. Hashable, so that it can be a static argument of jit."""
+
+    name: ClassVar[str]
+    listener: Callable[[Step], None] | None = None
+
+    def report(self, kernel: str, detail: str = "") -> None:
+        """Names a step while it is traced. Call it outside any jit of the kernel's own, which caches."""
+        if self.listener is not None:
+            self.listener(Step(kernel, detail))
+
+    def refusal(self, operation: str, dtype: DTypeLike) -> str | None:
+        """Why the method `operation` has no kernel for activations of `dtype`; None if it has one."""
+        return None
+
+    def pack(self, weight: Weight) -> Weight:
+        """A plain weight in the layout that `gmm` reads with no copy; `weight` itself if it is so already.
+
+        `gmm` takes plain weights too: it packs them on each call, and reports the step "weight_copy".
+        """
+        return weight
+
+    @staticmethod
+    def unpack(weight: Weight) -> Weight:
+        """The plain form of what `pack` returned. It runs on any device."""
+        return weight
+
+    @abstractmethod
+    def route(
+        self, logits: Array, options: RouterOptions, bias: Array | None, valid: Array | None
+    ) -> tuple[Array, Array]:
+        """The ids int32[T, K] and weights float32[T, K] for logits `[T, E]`."""
+
+    @abstractmethod
+    def sort_routes(self, ids: Array, num_experts: int, expert_offset: Array | None) -> SortedRoutes:
+        """Sorts the routes `ids - expert_offset` (int32[T, K]) that fall in `[0, num_experts)`."""
+
+    @abstractmethod
+    def gather(self, x: Array, indices: Array, start: Array, end: Array) -> Array:
+        """Row i is `x[indices[i]]` for `start <= i < end` (int32 scalars), and otherwise unspecified."""
+
+    @abstractmethod
+    def gather_reduce(self, x: Array, rows: Array, weights: Array, out_dtype: DTypeLike) -> Array:
+        """Row t is the float32 sum of `weights[t, j] * x[rows[t, j]]` over the j with `rows[t, j] >= 0`.
+
+        `rows` is int32[T, K], below `len(x)`, and `weights` float32[T, K]. `out_dtype` is x's or float32.
+        """
+
+    @abstractmethod
+    def gmm(
+        self,
+        lhs: Rows,
+        weights: tuple[Weight, ...],
+        group_sizes: Array,
+        *,
+        out_dtype: DTypeLike,
+        first_row: Array | None = None,
+        row_scale: Array | None = None,
+        activation: Activation | None = None,
+    ) -> Rows:
+        """The grouped matmul. For a row r of group g, in float32:
+
+            products = [row_scale[r] * (lhs[r] @ w.matrix(g)) + w.bias(g) for w in weights]
+            out[r] = activation(*products), or the only product
+
+        The groups follow one another from `first_row` (None is 0); other rows are unspecified.
+        Unquantised weights have `lhs`'s dtype. An fp8 `out_dtype` gives `ScaledRows`, rounded as
+        `quantize_rows` would round the float32 result.
+        """
+
+    @abstractmethod
+    def gather_gmm(
+        self,
+        x: Rows,
+        weights: tuple[Weight, ...],
+        routes: SortedRoutes,
+        *,
+        out_dtype: DTypeLike,
+        row_scale: Array | None = None,
+        activation: Activation | None = None,
+    ) -> Rows:
+        """The layer's first half: `gmm` of the rows `x[routes.token_of_row]`."""
+
+    @abstractmethod
+    def gmm_reduce(
+        self,
+        hidden: Rows,
+        weight: Weight,
+        routes: SortedRoutes,
+        route_weights: Array,
+        *,
+        row_dtype: DTypeLike,
+        out_dtype: DTypeLike,
+        row_scale: Array | None = None,
+    ) -> Array:
+        """The layer's second half: `gmm` into rows of `row_dtype`, then their `gather_reduce`."""
+
+    @abstractmethod
+    def quantize_rows(self, x: Array) -> ScaledRows:
+        """`x` as `ScaledRows`. A block's scale is `max(its largest magnitude / 448, 2**-126)`."""
+
+    @abstractmethod
+    def sum_reduce(self, x: Array, factor: float | Array) -> Array:
+        """`factor` times the float32 sum of `x[T, K, H]` over K, rounded once."""
+
+    @abstractmethod
+    def scatter_scaled(
+        self, x: Array, rows: Array, multipliers: Array | None, out: Array | None, out_dtype: DTypeLike
+    ) -> Array:
+        """Row `rows[t, j]` becomes `x[t] * multipliers[t, j]`, saturating in fp8, where `rows[t, j] >= 0`.
+
+        The other rows are those of `out`; with no `out` there are T·K rows and the others are zero.
+        """
+
+    @abstractmethod
+    def add_rmsnorm(
+        self, x: Array, residual: Array, weight: Array, eps: float, weight_offset: float
+    ) -> tuple[Array, Array]:
+        """`(normed, summed)` for `x` and `residual` of shape `[T, H]`; see `tpu_moe.fused_add_rmsnorm`."""

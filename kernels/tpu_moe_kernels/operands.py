@@ -1,0 +1,85 @@
+"""The values that pass between the layer and a back end."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax import Array
+
+Activation = Callable[..., Array]
+"""Elementwise and hashable. Takes one float32 array for each weight of a matmul: (gate, up) or (up,)."""
+
+ROW_SCALE_WIDTH = 128
+"""The number of columns that share a scale in `ScaledRows`."""
+
+
+def static(**options: Any) -> Any:
+    """Marks a dataclass field as part of the pytree's structure, and so of jit's cache key."""
+    return field(metadata={"static": True}, **options)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class Weight:
+    """A `[depth, width]` matrix for each group of rows, read in place from arrays that may hold more.
+
+        matrix(g) = decoded[first_expert + g, :, first_column : first_column + width]
+        decoded   = (values - zero_point) * scale * global_scale
+
+    `first_expert` picks one layer of a stack, and `first_column` one half of a fused gate and up.
+    The shapes below are those of the "plain" layout. In a back end's own layout (see `Backend.pack`)
+    the arrays keep their leading axis, and the rest is that back end's business.
+    """
+
+    values: Array  # [G, depth, N]: a float type, float8_e4m3fn, (u)int8, (u)int4 or float4_e2m1fn
+    bias: Array | None = None  # [G, N]
+    scale: Array | None = None  # [G, ceil(depth / block rows), ceil(N / block columns)], any float type
+    zero_point: Array | None = None  # integers, of scale's shape
+    global_scale: Array | None = None  # float32 [G]
+    first_expert: Array | None = None  # int32 scalar; None is 0
+    depth: int = static()
+    width: int = static()
+    first_column: int = static(default=0)
+    block_shape: tuple[int, int] | None = static(default=None)  # (rows, columns) that share a scale
+    layout: str = static(default="plain")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class ScaledRows:
+    """Activations in fp8: element `[r, c]` is `values[r, c] * scale[r, c // ROW_SCALE_WIDTH]`."""
+
+    values: Array  # float8_e4m3fn [M, C]
+    scale: Array  # float32 [M, ceil(C / ROW_SCALE_WIDTH)]
+
+
+Rows = Array | ScaledRows
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SortedRoutes:
+    """The T·K routes in order of expert, then of token. Route `t * K + j` is token t's choice j.
+
+    The routes that have an expert here fill the rows from 0 to `group_sizes.sum()`.
+    """
+
+    group_sizes: Array  # int32 [E]
+    route_of_row: Array  # int32 [T·K]; unspecified past the filled rows
+    row_of_route: Array  # int32 [T, K]; -1 for a route with no expert here
+
+    @property
+    def token_of_row(self) -> Array:
+        return self.route_of_row // self.row_of_route.shape[1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterOptions:
+    """The static arguments of `tpu_moe.route`."""
+
+    top_k: int
+    score: str = "softmax"  # or "sigmoid" or "sqrtsoftplus"
+    renormalize: bool = True
+    groups: tuple[int, int] | None = None  # (count, kept)
+    scale: float = 1.0

@@ -125,7 +125,9 @@ class XlaBackend(Backend):
                 scaled *= multipliers[:, :, None]
             if out is None:
                 out = jnp.zeros((rows.size, x.shape[1]), out_dtype)
-            return out.at[rows].set(formats.saturate(scaled, out_dtype), mode="drop", wrap_negative_indices=False)
+            return out.at[rows].set(
+                formats.saturate(scaled, out_dtype), mode="drop", wrap_negative_indices=False
+            )
 
     def add_rmsnorm(
         self, x: Array, residual: Array, weight: Array, eps: float, weight_offset: float

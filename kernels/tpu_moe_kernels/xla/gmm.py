@@ -66,7 +66,9 @@ def gmm(
 
         return jax.tree.map(store, out, compute(group, start))
 
-    out = jax.tree.map(lambda a: jnp.zeros((rows, a.shape[1]), a.dtype), jax.eval_shape(lambda: compute(0, 0)))
+    out = jax.tree.map(
+        lambda a: jnp.zeros((rows, a.shape[1]), a.dtype), jax.eval_shape(lambda: compute(0, 0))
+    )
     out = vary_like(out, (lhs, weights, group_ends, row_scale))
     return lax.fori_loop(jnp.int32(0), tile_ends[-1], visit, out)
 

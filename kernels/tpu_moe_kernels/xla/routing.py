@@ -24,7 +24,7 @@ def route(
     logits = logits.astype(jnp.float32)
     scores = SCORES[options.score](logits)
 
-    # Scores saturate into ties that the logits don't have, so rank on the logits where that is the same order.
+    # Scores saturate into ties that the logits don't have, so rank on the logits where that is equivalent.
     ranking = logits if bias is None and options.groups is None else scores
     if bias is not None:
         ranking += bias.astype(jnp.float32)
@@ -62,7 +62,9 @@ def sort_routes(ids: Array, num_experts: int, expert_offset: Array | None) -> So
     # Sorts and a search, since a TPU runs a scatter one element at a time.
     expert_of_row, route_of_row = lax.sort_key_val(jnp.where(is_here, local_ids, num_experts).ravel(), routes)
     _, row_of_route = lax.sort_key_val(route_of_row, routes, is_stable=False)
-    first_rows = jnp.searchsorted(expert_of_row, jnp.arange(num_experts + 1, dtype=jnp.int32), method="scan_unrolled")
+    first_rows = jnp.searchsorted(
+        expert_of_row, jnp.arange(num_experts + 1, dtype=jnp.int32), method="scan_unrolled"
+    )
     return SortedRoutes(
         group_sizes=jnp.diff(first_rows).astype(jnp.int32),
         route_of_row=route_of_row,

@@ -1,0 +1,35 @@
+"""Mixture-of-Experts kernels for JAX: TPU SparseCore, Hopper GPUs and XLA."""
+
+from tpu_moe import activations, reference
+from tpu_moe.backends import kernel_versions, simulate
+from tpu_moe.experts import Experts
+from tpu_moe.layer import explain, fused_moe_gmm
+from tpu_moe.ops import (
+    ep_moe_pre_reorder,
+    fused_add_rmsnorm,
+    gmm,
+    moe_sum_reduce,
+    ragged_gather,
+    ragged_gather_reduce,
+)
+from tpu_moe.quantization import Quantized
+from tpu_moe.routing import Routing, route
+
+__all__ = [
+    "Experts",
+    "Quantized",
+    "Routing",
+    "activations",
+    "ep_moe_pre_reorder",
+    "explain",
+    "fused_add_rmsnorm",
+    "fused_moe_gmm",
+    "gmm",
+    "kernel_versions",
+    "moe_sum_reduce",
+    "ragged_gather",
+    "ragged_gather_reduce",
+    "reference",
+    "route",
+    "simulate",
+]

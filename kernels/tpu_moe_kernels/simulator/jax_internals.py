@@ -1,0 +1,91 @@
+"""The simulator's only imports of `jax._src`, and its only differences between JAX versions."""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax._src import callback, config, source_info_util
+from jax._src.interpreters import mlir
+from jax._src.lax.lax import empty_p
+from jax._src.pallas.mosaic import pipeline
+from jax._src.pallas.mpmd import mpmd_map_p
+from jax._src.pallas.pallas_call import pallas_call_p
+from jax._src.state.types import AbstractRef, TransformedRef
+from jax.extend.core import JaxprEqn, Primitive
+
+from tpu_moe_kernels.simulator.errors import UnsupportedKernelError
+
+__all__ = ["AbstractRef", "TransformedRef", "empty_p", "mpmd_map_p", "pallas_call_p"]
+
+_BEFORE_0_11 = jax.__version_info__ < (0, 11)
+
+# `pltpu.get_tpu_info` looks here for a device kind that it does not know.
+tpu_info_registry: dict[str, Callable[[], Any]] = importlib.import_module(
+    "jax._src.pallas.mosaic.tpu_info" if _BEFORE_0_11 else "jax._src.tpu_info"
+).registry
+
+
+def wrap_cpu_lowering(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """Lowers `primitive` for CPUs by `rule(jax_rule, ctx, *operands, **params)`."""
+    entry = mlir._platform_specific_lowerings["cpu"].get(primitive) or mlir._lowerings[primitive]
+    mlir.register_lowering(
+        primitive, lambda *args, **params: rule(entry.rule, *args, **params), "cpu", inline=entry.inline
+    )
+
+
+def lower_to_host_call(ctx: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Lowers to a call of `function` on NumPy arrays.
+
+    `jax.pure_callback` would hand over JAX arrays, and making those needs a thread of the pool
+    that the callbacks of a `shard_map` may all be holding.
+    """
+    sharding = callback._callback_op_sharding(ctx.module_context.axis_context, None, ctx.avals_out)
+    results, _, _ = callback.emit_python_callback(
+        ctx,
+        function,
+        None,
+        operands,
+        ctx.avals_in,
+        ctx.avals_out,
+        has_side_effect=False,
+        returns_token=False,
+        sharding=sharding,
+    )
+    return results
+
+
+@contextlib.contextmanager
+def ignoring_manual_axes(ctx: Any) -> Iterator[Any]:
+    """Gives `ctx` without `check_vma`'s types, which JAX's interpreter does not keep consistent."""
+
+    def plain(avals: Sequence[Any]) -> list[Any]:
+        return [aval.update(manual_axis_type=jax.sharding.ManualAxisType()) for aval in avals]
+
+    with config._check_vma(False):
+        yield ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
+
+
+def expand_pipeline(eqn: JaxprEqn, axes: Mapping[str, int]) -> Any:
+    """The loop of DMAs that Mosaic's lowering puts in place of an `emit_pipeline` equation."""
+    if _BEFORE_0_11:
+        raise UnsupportedKernelError("jax_use_emit_pipeline_primitive needs JAX 0.11; turn it off")
+    with eqn.ctx.manager, config._check_vma(False):
+        return pipeline.emit_pipeline_to_jaxpr(
+            [atom.aval for atom in eqn.invars],
+            grid_names=tuple(axes),
+            grid_sizes=tuple(axes.values()),
+            **eqn.params,
+        )
+
+
+def inputs_of(jaxpr: Any) -> list[Any]:
+    """The variables that an equation's operands bind, for an open or a closed jaxpr."""
+    inner = jaxpr.jaxpr if _BEFORE_0_11 and hasattr(jaxpr, "consts") else jaxpr
+    return [*inner.constvars, *inner.invars]
+
+
+def source_line(eqn: JaxprEqn) -> str:
+    """The user's file and line that made `eqn`."""
+    return source_info_util.summarize(eqn.source_info)

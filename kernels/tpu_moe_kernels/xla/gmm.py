@@ -77,9 +77,12 @@ def _product(tile: Array, weight: Weight, group: Array | int, row_scale: Array |
     """`row_scale * (tile @ weight.matrix(group)) + weight.bias(group)` in float32."""
     expert = group if weight.first_expert is None else group + weight.first_expert
     columns = slice(weight.first_column, weight.first_column + weight.width)
+    # XLA widens narrow types before it slices them. Without the barrier it moves that step out of the
+    # loop, and so copies every expert's weights.
+    arrays = weight.values, weight.bias, weight.scale, weight.zero_point, weight.global_scale
+    arrays, expert = lax.optimization_barrier((arrays, expert))
     matrix, bias, scale, zero_point, global_scale = jax.tree.map(
-        lambda a: lax.dynamic_index_in_dim(a, expert, keepdims=False),
-        (weight.values, weight.bias, weight.scale, weight.zero_point, weight.global_scale),
+        lambda a: lax.dynamic_index_in_dim(a, expert, keepdims=False), arrays
     )
     if scale is not None:
         assert weight.block_shape is not None

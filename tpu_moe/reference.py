@@ -89,10 +89,8 @@ def round_rows_to_fp8(x: Any) -> Floats:
     x = _floats(x)
     for first in range(0, x.shape[1], 128):
         block = x[:, first : first + 128]
-        # In float32, as the format defines it: 16-bit inputs land on exact ties, which float64 would break.
-        narrow = block.astype(np.float32)
-        scale = np.maximum(np.abs(narrow).max(axis=1, keepdims=True) / np.float32(448), np.float32(2.0**-126))
-        block[:] = _floats((narrow / scale).clip(-448, 448).astype(float8_e4m3fn)) * scale
+        scale = np.maximum(np.abs(block).max(axis=1, keepdims=True) / 448, 2.0**-126)
+        block[:] = _floats((block / scale).astype(float8_e4m3fn)) * scale
     return x
 
 

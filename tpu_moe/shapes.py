@@ -26,7 +26,9 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise ValueError(f"{path} is not JSON ({error}); pass a model's config.json") from error
     if not isinstance(config, dict):
         raise ValueError(f"{path} holds a {type(config).__name__}; pass a model's config.json")
-    return config | (config.get("text_config") or {})
+    text = config.get("text_config") or {}
+    checks.instance(f"text_config in {path}", text, dict, "pass a model's config.json")
+    return config | {name: value for name, value in text.items() if value is not None or name not in config}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,67 @@
+"""The tensors that make up one linear map in a checkpoint: its weight, scales, zero points and bias."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from tpu_moe.checkpoints.files import Checkpoint
+
+FLOATS = ("BF16", "F16", "F32")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear:
+    """A map from `inputs` to `outputs` columns, alone or as one expert of a stack."""
+
+    checkpoint: Checkpoint
+    name: str
+    parts: dict[str, str]  # the tensors' full names, by their last part, such as "weight_scale"
+    inputs: int
+    outputs: int
+    stack: tuple[int, int] | None = None  # (this expert, the number of experts)
+    input_first: bool = False  # a float weight is [inputs, outputs]
+    columns: slice | None = None  # the outputs that are meant, where gate and up are one tensor
+
+
+class Parts:
+    """Hands out each tensor of a `Linear` once, so that none can be passed over in silence."""
+
+    def __init__(self, linear: Linear) -> None:
+        self.linear = linear
+        self.inputs, self.outputs = linear.inputs, linear.outputs
+        self.left = dict(linear.parts)
+
+    def __contains__(self, part: str) -> bool:
+        return part in self.left
+
+    def dtype(self, part: str) -> str | None:
+        return self.linear.checkpoint.tensor(self.left[part]).dtype if part in self else None
+
+    def missing(self, part: str) -> ValueError:
+        linear = self.linear
+        return ValueError(
+            f"{linear.checkpoint.source} lacks the {part} of {linear.name}, where it has "
+            f"{', '.join(linear.parts) or 'no tensors'}; check that config.json belongs to these weights"
+        )
+
+    def take(self, part: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> np.ndarray:
+        """The tensor, which must have one of these dtypes and shapes. It comes in the first shape."""
+        linear = self.linear
+        if part not in self:
+            raise self.missing(part)
+        name = self.left.pop(part)
+        tensor = linear.checkpoint.tensor(name)
+        if tensor.dtype not in dtypes:
+            raise ValueError(
+                f"{name} has dtype {tensor.dtype}, but config.json calls for {' or '.join(dtypes)}; "
+                "check its quantization_config"
+            )
+        leading = () if linear.stack is None else linear.stack[1:]
+        if tensor.shape not in [(*leading, *shape) for shape in shapes]:
+            raise ValueError(
+                f"{name} has shape {tensor.shape}, but config.json calls for {(*leading, *shapes[0])}; "
+                "check that it belongs to these weights"
+            )
+        array = tensor.view()
+        return (array if linear.stack is None else array[linear.stack[0], ...]).reshape(shapes[0])

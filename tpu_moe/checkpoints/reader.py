@@ -1,0 +1,147 @@
+"""Reads experts into device arrays.
+
+One projection is stacked on the host at a time, and is freed once the device has it. The host therefore
+holds a third of the layer, or two thirds if NumPy must give a byte to each 4-bit value.
+"""
+
+import math
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from huggingface_hub.utils import tqdm
+from jax import Array
+
+from tpu_moe.checkpoints.formats import Decoder, HostMatrix, decode
+from tpu_moe.checkpoints.layout import Expert
+from tpu_moe.checkpoints.linear import FLOATS, Linear, Parts
+from tpu_moe.experts import Experts
+from tpu_moe.projection import Matrix
+from tpu_moe.pytree import updated
+from tpu_moe.quantization import Quantized
+from tpu_moe_kernels.operands import Activation
+
+EVERYTHING = slice(None)
+PROGRESS_DELAY_SECONDS = 1.0
+STRIP = 64  # a transpose in strips this wide stays in the cache
+
+HostProjection = tuple[HostMatrix, np.ndarray | None]
+
+
+@dataclass(frozen=True)
+class Reader:
+    decoder: Decoder
+    activation: str | Activation
+    title: str
+
+    def experts(self, experts: Sequence[Expert], columns: slice = EVERYTHING) -> Experts:
+        """These experts, cut to `columns` of their intermediate width. Only their shards are opened."""
+        _fetch(experts)
+        with tqdm(
+            total=3 * len(experts), desc=self.title, unit="matrix", delay=PROGRESS_DELAY_SECONDS
+        ) as bar:
+            gate, gate_bias = self._stack([expert.gate for expert in experts], EVERYTHING, columns, bar)
+            up, up_bias = self._stack([expert.up for expert in experts], EVERYTHING, columns, bar)
+            down, down_bias = self._stack([expert.down for expert in experts], columns, EVERYTHING, bar)
+        return Experts(
+            gate,
+            up,
+            down,
+            gate_bias=gate_bias,
+            up_bias=up_bias,
+            down_bias=down_bias,
+            activation=self.activation,
+        )
+
+    def column_block(self, expert: Expert) -> int | None:
+        """What a cut of the intermediate width must start at a multiple of; None if it cannot be cut."""
+        gate, up, down = (self._host(linear)[0] for linear in expert)
+        if isinstance(down, Quantized) and down.group_index is not None:
+            return None
+        blocks = [
+            m.block_shape[axis] for m, axis in ((gate, 1), (up, 1), (down, 0)) if isinstance(m, Quantized)
+        ]
+        return math.lcm(*(block for block in blocks if block < expert.down.inputs))
+
+    def are_alike(self, first: Expert, second: Expert) -> bool:
+        """Whether two experts could be stacked."""
+        return all(_form(self._host(a)) == _form(self._host(b)) for a, b in zip(first, second, strict=True))
+
+    def floats(self, linear: Linear) -> tuple[Array, Array | None]:
+        """A small map, such as a router. The few releases that quantise it get float32, which is exact."""
+        matrix, bias = jax.tree.map(jnp.array, self._host(linear))
+        return matrix.dequantize() if isinstance(matrix, Quantized) else matrix, bias
+
+    @staticmethod
+    def bias(linear: Linear) -> Array:
+        return jnp.array(Parts(linear).take("bias", FLOATS, (linear.outputs,)))
+
+    def _host(self, linear: Linear, rows: slice = EVERYTHING, columns: slice = EVERYTHING) -> HostProjection:
+        matrix, bias = decode(linear, self.decoder)
+        if (half := linear.columns) is not None:
+            matrix = matrix.take_columns(half) if isinstance(matrix, Quantized) else matrix[:, half]
+            bias = None if bias is None else bias[half]
+        return _cut(matrix, rows, columns), None if bias is None else bias[columns]
+
+    def _stack(
+        self, linears: list[Linear], rows: slice, columns: slice, bar: Any
+    ) -> tuple[Matrix, Array | None]:
+        form = _form(self._host(linears[0], rows, columns))
+        stacks = [np.empty((len(linears), *shape), dtype) for shape, dtype in form[1]]
+
+        def fill(expert: int) -> None:
+            projection = self._host(linears[expert], rows, columns)
+            if _form(projection) != form:
+                raise ValueError(
+                    f"{linears[expert].name} differs from {linears[0].name} in dtype, quantisation or bias; "
+                    "load a release whose experts are all stored alike"
+                )
+            for stack, array in zip(stacks, jax.tree.leaves(projection), strict=True):
+                _copy(stack[expert, ...], array)
+
+        # Each thread holds an unpacked expert, so a few large experts get few threads.
+        with ThreadPoolExecutor(max(1, min(len(linears) // 16, os.cpu_count() or 1))) as pool:
+            for _ in pool.map(fill, range(len(linears))):
+                bar.update()
+        return jax.tree.unflatten(form[0], jax.block_until_ready(jax.device_put(stacks)))
+
+
+def _fetch(experts: Sequence[Expert]) -> None:
+    """Downloads and checks every shard first, so that a bad one stops the load before it is long."""
+    for expert in experts:
+        for linear in expert:
+            for name in linear.parts.values():
+                linear.checkpoint.tensor(name)
+
+
+def _form(projection: HostProjection) -> tuple[Any, list[tuple[tuple[int, ...], np.dtype]]]:
+    arrays, structure = jax.tree.flatten(projection)
+    return structure, [(array.shape, array.dtype) for array in arrays]
+
+
+def _cut(matrix: HostMatrix, *cuts: slice) -> HostMatrix:
+    """`matrix[rows, columns]`, for cuts that `Reader.column_block` allows."""
+    if not isinstance(matrix, Quantized):
+        return matrix[cuts]
+    spans = (cut.indices(size) for cut, size in zip(cuts, matrix.shape, strict=True))
+    blocks = tuple(
+        slice(start // block, -(-stop // block))
+        for (start, stop, _), block in zip(spans, matrix.block_shape, strict=True)
+    )
+    scale, zero_point = jax.tree.map(lambda a: a[blocks], (matrix.scale, matrix.zero_point))
+    return updated(matrix, values=matrix.values[cuts], scale=scale, zero_point=zero_point)
+
+
+def _copy(target: np.ndarray, source: np.ndarray) -> None:
+    # NumPy copies its own integers fastest, and lets other threads run meanwhile.
+    target, source = (array.view(f"u{array.itemsize}") for array in (target, np.asarray(source)))
+    if source.ndim == 2 and source.strides[0] < source.strides[1]:
+        for first in range(0, source.shape[1], STRIP):
+            target[:, first : first + STRIP] = source[:, first : first + STRIP]
+    else:
+        target[...] = source

@@ -37,6 +37,10 @@ class TpuBackend(XlaBackend):
     def chip(self) -> pltpu.TpuInfo:
         return chip_info(self.device_kind)
 
+    @property
+    def has_sparse_core(self) -> bool:
+        return self.chip.sparse_core is not None
+
     def refusal(self, operation: str, dtype: DTypeLike) -> str | None:
         if self.chip.generation < 4:
             return f"the kernels need a TPU v4 or later, and this is a {self.device_kind}"
@@ -57,14 +61,14 @@ class TpuBackend(XlaBackend):
         return layout.unpack(weight)
 
     def gather(self, x: Array, indices: Array, start: Array, end: Array) -> Array:
-        if self.chip.sparse_core is None:
+        if not self.has_sparse_core:
             return super().gather(x, indices, start, end)
         version = self.gather_version
-        self.report(f"ragged_gather_{version}", sparse_core.describe_gather(x, version))
+        self.report(f"ragged_gather_{version}", sparse_core.describe_gather(x, version, rows=len(indices)))
         return sparse_core.gather(x, indices, start, end, version=version)
 
     def gather_reduce(self, x: Array, rows: Array, weights: Array, out_dtype: DTypeLike) -> Array:
-        if self.chip.sparse_core is None:
+        if not self.has_sparse_core:
             return super().gather_reduce(x, rows, weights, out_dtype)
         self._report_gather_reduce(x, rows, out_dtype, packed=False)
         return sparse_core.gather_reduce(x, rows, weights, out_dtype, version=self.gather_reduce_version)
@@ -111,7 +115,7 @@ class TpuBackend(XlaBackend):
         out_dtype: DTypeLike,
         row_scale: Array | None = None,
     ) -> Array:
-        if self.chip.sparse_core is None or jnp.dtype(row_dtype) != jnp.bfloat16:
+        if not self.has_sparse_core or jnp.dtype(row_dtype) != jnp.bfloat16:
             dtypes = {"row_dtype": row_dtype, "out_dtype": out_dtype}
             return super().gmm_reduce(hidden, weight, routes, route_weights, row_scale=row_scale, **dtypes)
         options = {"out_dtype": row_dtype, "out_words": sparse_core.packed_width(weight.width)}
@@ -162,7 +166,7 @@ class TpuBackend(XlaBackend):
 
     @property
     def _gathers_packed(self) -> bool:
-        return self.chip.sparse_core is not None and self.gather_version == "v2"
+        return self.has_sparse_core and self.gather_version == "v2"
 
     def _gather_packed(self, x: Array, rows: Array, num_rows: int | None = None) -> Array:
         self.report("ragged_gather_v2", sparse_core.describe_gather_packed(x, rows.shape[1]))

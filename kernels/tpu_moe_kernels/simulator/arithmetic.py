@@ -195,7 +195,7 @@ def _scan_count(x: Any, mask: Any) -> tuple[Any, Any]:
 def _sorted_by_first(arrays: Any, descending: bool = False, mask: Any = True) -> list[Any]:
     *arrays, mask = np.broadcast_arrays(*arrays, mask)
     keys = arrays[0].astype(np.float64)
-    order = np.lexsort((-keys if descending else keys, ~mask))
+    order = np.lexsort((np.where(mask, -keys if descending else keys, 0), ~mask))
     return [np.take_along_axis(array, order, -1) for array in arrays]
 
 
@@ -211,9 +211,19 @@ def _first_set(mask: Any) -> Any:
     return (~np.logical_or.accumulate(mask, -1)).sum(-1)
 
 
-def _permute_lanes(x: Any, indices: Any) -> Any:
-    x, lanes = np.broadcast_arrays(x, indices[..., 0])
-    return np.take_along_axis(x, lanes % x.shape[-1], -1)
+def _take_along_axis(eqn: Any) -> Function:
+    rank, [axis] = _rank(eqn), eqn.params["dimension_numbers"].collapsed_slice_dims
+
+    def take(x: Any, indices: Any) -> Any:
+        indices = indices[..., 0] % x.shape[axis - rank]
+        ndim = max(x.ndim, indices.ndim)
+        return np.take_along_axis(np.array(x, ndmin=ndim), np.array(indices, ndmin=ndim), axis - rank)
+
+    return take
+
+
+def _split(eqn: Any) -> Function:
+    return lambda x: np.split(x, np.cumsum(eqn.params["sizes"])[:-1], eqn.params["axis"] - _rank(eqn))
 
 
 def _bitcast(eqn: Any) -> Function:
@@ -273,7 +283,7 @@ RULES: dict[str, Callable[[Any], Function]] = {
     "cummax": functools.partial(_scan, np.maximum),
     "cummin": functools.partial(_scan, np.minimum),
     "cumsum": functools.partial(_scan, np.add),
-    "gather": _always(_permute_lanes),
+    "gather": _take_along_axis,
     "integer_pow": lambda eqn: lambda x: (x ** eqn.params["y"]).astype(x.dtype),
     "iota": _iota,
     "masked_cummax": _always(functools.partial(_masked_extreme, np.maximum)),
@@ -288,20 +298,28 @@ RULES: dict[str, Callable[[Any], Function]] = {
     "reduce_or": functools.partial(_reduce, np.bitwise_or),
     "reduce_sum": functools.partial(_reduce, np.add),
     "reshape": _reshape,
-    "rev": lambda eqn: lambda x: np.flip(x, [axis - _rank(eqn) for axis in eqn.params["dimensions"]]),
+    "rev": lambda eqn: lambda x: np.flip(x, tuple(axis - _rank(eqn) for axis in eqn.params["dimensions"])),
     "scan_count": _always(_scan_count),
     "slice": _slice,
     "sort": _always(lambda *arrays: _sorted_by_first(arrays)),
+    "split": _split,
     "squeeze": _reshape,
     "stack": _stack,
     "transpose": _transpose,
     "unique": _always(_scan_count),
     "unpack": _unpack,
     "unpack_elementwise": _unpack_elementwise,
+    "unstack": lambda eqn: lambda x: np.moveaxis(x, eqn.params["axis"] - _rank(eqn), 0),
 }
 
 # These rename bits and move none, so they count as no instruction.
 FREE = frozenset({"bitcast", "bitcast_convert_type", "reshape", "squeeze"})
+
+
+def _is_take_along_axis(eqn: Any) -> bool:
+    numbers = eqn.params["dimension_numbers"]
+    one_axis = not numbers.offset_dims and len(numbers.collapsed_slice_dims) == 1
+    return one_axis and _result(eqn).ndim == _rank(eqn) == len(numbers.operand_batching_dims) + 1
 
 
 def rule_for(eqn: Any) -> Callable[[Any], Function] | None:
@@ -309,7 +327,7 @@ def rule_for(eqn: Any) -> Callable[[Any], Function] | None:
     name, params = eqn.primitive.name, eqn.params
     if eqn.effects or name not in RULES:
         return None
-    if name == "gather" and (params["slice_sizes"], _result(eqn).shape) != ((1,), eqn.invars[0].aval.shape):
+    if name == "gather" and not _is_take_along_axis(eqn):
         return None
     if name == "sort" and (params["num_keys"], _rank(eqn)) != (1, 1):
         return None

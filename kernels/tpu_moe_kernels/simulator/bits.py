@@ -39,10 +39,10 @@ def bitcast(x: np.ndarray, dtype: np.dtype, axis: int) -> np.ndarray:
     bits = to_bits(x)
     if new == old:
         return from_bits(bits, dtype)
-    after = (slice(None),) * (-1 - axis)
     if new > old:
-        parts = (bits[..., part :: new // old, *after] << part * old for part in range(new // old))
-        return from_bits(functools.reduce(np.bitwise_or, parts), dtype)
+        count = new // old
+        parts = (bits.swapaxes(axis, -1)[..., part::count] << part * old for part in range(count))
+        return from_bits(functools.reduce(np.bitwise_or, parts).swapaxes(axis, -1), dtype)
     return from_bits(interleave([bits >> shift for shift in range(0, old, new)], axis), dtype)
 
 

@@ -39,7 +39,8 @@ class RaceDetector:
         self.allow_rewrites = allow_rewrites
         self._subcores = [""]  # by turn; turn 0 stands for none
         self._core_start = self._barrier = 1
-        self._concurrent = np.zeros(1, np.bool_)
+        self._concurrent = np.zeros(1, np.bool_)  # by turn: whether it may overlap the current one
+        self._history: dict[Buffer, dict[str, np.ndarray]] = defaultdict(dict)  # a turn for each word
 
     def begin_core(self) -> None:
         self._core_start = self._barrier = len(self._subcores)
@@ -52,46 +53,35 @@ class RaceDetector:
         self._concurrent = np.ones(len(self._subcores), np.bool_)
         self._concurrent[[0, -1]] = self._concurrent[self._core_start : self._barrier] = False
 
-    def read(self, buffer: Buffer, words: np.ndarray) -> None:
-        writers = buffer.writers[words]
-        self._check_order(buffer, writers, "reads", "writes")
-        if self._wrote_hbm_this_turn(buffer, writers):
-            raise KernelFault(
-                f"read back: {buffer.name} is read after a write whose wait does not prove that it has landed"
-            )
-        # One concurrent reader is enough to catch any later writer, so it keeps its place.
-        readers = buffer.readers[words]
-        self._mark(buffer.readers, words, np.where(self._concurrent[readers], readers, self._turn))
-
-    def write(self, buffer: Buffer, words: np.ndarray, checked: bool) -> None:
-        self._check_order(buffer, buffer.readers[words], "writes", "reads")
-        if checked:
-            writers = buffer.writers[words]
-            self._check_order(buffer, writers, "writes", "writes")
-            if self._wrote_hbm_this_turn(buffer, writers):
-                raise KernelFault(f"overlapping writes: an element of {buffer.name} is written twice")
-        self._mark(buffer.writers, words, self._turn)
-
-    @property
-    def _turn(self) -> int:
-        return len(self._subcores) - 1
-
-    @staticmethod
-    def _mark(turns: np.ndarray, words: np.ndarray, turn: Any) -> None:
-        turns[words] = turn
-        turns[NOWHERE] = 0
-
-    def _wrote_hbm_this_turn(self, buffer: Buffer, writers: np.ndarray) -> bool:
-        # The wait for a copy to HBM says that its source is free, and no more.
-        strict = buffer.layout.space is Space.HBM and not self.allow_rewrites
-        return strict and bool((writers == self._turn).any())
-
-    def _check_order(self, buffer: Buffer, turns: np.ndarray, mine: str, theirs: str) -> None:
-        if np.count_nonzero(turns) and (clashes := turns[self._concurrent[turns]]).size:
-            raise KernelFault(
-                f"race between subcores: this one {mine} an element of {buffer.name} that "
-                f"{self._subcores[clashes[0]]} {theirs}"
-            )
+    def access(self, buffer: Buffer, words: np.ndarray, kind: str) -> None:
+        """Checks and records an access whose `kind` is "reads", "writes" or "adds to"."""
+        turn = len(self._subcores) - 1
+        history = self._history[buffer]
+        in_hbm = buffer.layout.space is Space.HBM
+        for earlier_kind, turns in history.items():
+            # Reads commute with each other, and so do additions, which are atomic.
+            if kind == earlier_kind and (kind != "writes" or (in_hbm and self.allow_rewrites)):
+                continue
+            earlier = turns[words]
+            if not np.count_nonzero(earlier):
+                continue
+            if (clashes := earlier[self._concurrent[earlier]]).size:
+                raise KernelFault(
+                    f"race between subcores: this one {kind} an element of {buffer.name} that "
+                    f"{self._subcores[clashes[0]]} {earlier_kind}"
+                )
+            # The wait for a copy to HBM may say that its source is free, and no more.
+            if in_hbm and earlier_kind == "writes" and not self.allow_rewrites and (earlier == turn).any():
+                cause = "overlapping writes" if kind == "writes" else "read back"
+                raise KernelFault(
+                    f"{cause}: this subcore {kind} an element of {buffer.name} that it has written, "
+                    "and no wait orders the two"
+                )
+        if kind not in history:
+            history[kind] = np.zeros(len(buffer.words), np.int32)
+        # One concurrent turn is enough to catch any later access, so it keeps its place.
+        earlier = history[kind][words]
+        history[kind][words] = np.where(self._concurrent[earlier], earlier, turn)
 
 
 class ParallelLoop:

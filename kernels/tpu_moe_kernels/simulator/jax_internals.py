@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax._src import callback, config, source_info_util
+from jax._src import api, callback, config, dispatch, source_info_util
 from jax._src.interpreters import mlir
 from jax._src.lax.lax import empty_p
 from jax._src.pallas.mosaic import pipeline
@@ -57,6 +57,32 @@ def lower_to_host_call(ctx: Any, function: Callable[..., Any], operands: Sequenc
 
 
 @contextlib.contextmanager
+def synchronous_calls() -> Iterator[None]:
+    """Makes this thread's compiled calls that hold a callback return only once they have finished.
+
+    Nothing public waits for a call whose results were dropped: `jax.effects_barrier` knows only the
+    latest call that went through Python, and CPU devices do not finish calls in order.
+    """
+    outer_hook = api._post_hook_state.value
+    tokens = vars(dispatch.runtime_tokens)
+    is_nested = "set_output_runtime_token" in tokens
+
+    def after_cached_call(function: Any, args: Any, kwargs: Any, results: Any) -> None:
+        jax.block_until_ready(results)
+        if outer_hook is not None:
+            outer_hook(function, args, kwargs, results)
+
+    previous = api._post_hook_state.swap_local(after_cached_call)
+    tokens["set_output_runtime_token"] = lambda device, token: token.block_until_ready()
+    try:
+        yield
+    finally:
+        api._post_hook_state.set_local(previous)
+        if not is_nested:
+            del tokens["set_output_runtime_token"]
+
+
+@contextlib.contextmanager
 def ignoring_manual_axes(ctx: Any) -> Iterator[Any]:
     """Gives `ctx` without `check_vma`'s types, which JAX's interpreter does not keep consistent."""
 
@@ -86,6 +112,7 @@ def inputs_of(jaxpr: Any) -> list[Any]:
     return [*inner.constvars, *inner.invars]
 
 
-def source_line(eqn: JaxprEqn) -> str:
-    """The user's file and line that made `eqn`."""
-    return source_info_util.summarize(eqn.source_info)
+def location(*enclosing: JaxprEqn) -> str:
+    """ "A message's suffix: the line of the innermost equation that the user's code made."""
+    lines = [line for eqn in enclosing if (line := source_info_util.summarize(eqn.source_info))]
+    return f", at {lines[-1]}" if lines else ""

@@ -43,12 +43,12 @@ class Kernel:
             return [self.pipeline(eqn)]
         return list(jaxprs_in_params(eqn.params))
 
-    def equations(self, jaxpr: Any = None) -> Iterator[JaxprEqn]:
-        """Every equation, at any depth."""
-        for eqn in (self.body if jaxpr is None else jaxpr).eqns:
-            yield eqn
-            for body in self.bodies(eqn):
-                yield from self.equations(body)
+    def equations(self, *enclosing: JaxprEqn) -> Iterator[tuple[JaxprEqn, ...]]:
+        """Every equation, at any depth, each after those that enclose it."""
+        for body in self.bodies(enclosing[-1]) if enclosing else [self.body]:
+            for eqn in body.eqns:
+                yield (*enclosing, eqn)
+                yield from self.equations(*enclosing, eqn)
 
 
 def parse_kernel(params: Mapping[str, Any], num_operands: int) -> Kernel | None:

@@ -47,7 +47,7 @@ def _split(addresses: np.ndarray, parts: int, axis: int) -> np.ndarray:
 
 
 class Buffer:
-    """An allocation, with what the checks must remember about each of its words."""
+    """An allocation, with the words that DMAs in flight are using."""
 
     def __init__(self, layout: Layout, contents: np.ndarray | None = None, read_only: bool = False) -> None:
         self.layout, self.name, self.read_only = layout, layout.name, read_only
@@ -65,15 +65,6 @@ class Buffer:
     @functools.cached_property
     def being_read(self) -> np.ndarray:
         """How many DMAs in flight read each word."""
-        return np.zeros(len(self.words), np.int32)
-
-    @functools.cached_property
-    def writers(self) -> np.ndarray:
-        """For memory that subcores share, the turn that wrote each word; 0 if none has."""
-        return np.zeros(len(self.words), np.int32)
-
-    @functools.cached_property
-    def readers(self) -> np.ndarray:
         return np.zeros(len(self.words), np.int32)
 
     def _unpacked(self) -> np.ndarray:

@@ -22,6 +22,11 @@ class Space(enum.Enum):
     SMEM = enum.auto()
     SEMAPHORE = enum.auto()
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether several subcores can reach it, which they do only by DMA."""
+        return self in (Space.HBM, Space.VMEM_SHARED)
+
 
 def space_of(aval: Any) -> Space:
     """Where a reference lives. One that does not say is an operand, in HBM."""

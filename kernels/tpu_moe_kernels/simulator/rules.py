@@ -15,7 +15,7 @@ from tpu_moe_kernels.simulator.alignment import TILE_COLUMNS, TILE_ROWS, alignme
 from tpu_moe_kernels.simulator.bits import bit_width
 from tpu_moe_kernels.simulator.chips import targeting, trace_for_chip
 from tpu_moe_kernels.simulator.errors import HardwareRuleError
-from tpu_moe_kernels.simulator.jax_internals import inputs_of, source_line
+from tpu_moe_kernels.simulator.jax_internals import inputs_of, location
 from tpu_moe_kernels.simulator.kernel import Kernel, parse_kernel
 from tpu_moe_kernels.simulator.refs import Space, is_ref, parse_dma, space_of
 
@@ -47,19 +47,19 @@ def _check_calls(jaxpr: Any) -> Iterator[CheckedKernel]:
             for body in jaxprs_in_params(eqn.params):
                 yield from _check_calls(body)
         elif kernel := parse_kernel(eqn.params, len(eqn.invars)):
-            yield check_sparse_core_kernel(kernel)
+            variables = [*kernel.arguments, *(var for *_, eqn in kernel.equations() for var in eqn.outvars)]
+            yield check_sparse_core_kernel(kernel, [*_unused_operands(kernel), *_float16(variables)])
 
 
-def check_sparse_core_kernel(kernel: Kernel) -> CheckedKernel:
+def check_sparse_core_kernel(kernel: Kernel, other_violations: Iterable[str] = ()) -> CheckedKernel:
+    """The rules on VMEM and DMAs, without which a simulation would mean nothing."""
     tiled = kernel.tensor_core_tiling
     vmem_bytes = _vmem_bytes(kernel.scratch, tiled) + _scoped_vmem_bytes(kernel.body, kernel.bodies, tiled)
-    equations = list(kernel.equations())
-    variables = [*kernel.arguments, *(var for eqn in equations for var in eqn.outvars)]
-    violations = [*_unused_operands(kernel), *_float16(variables)]
-    for eqn in equations:
+    violations = list(other_violations)
+    for *enclosing, eqn in kernel.equations():
         if eqn.primitive.name == "dma_start":
             violations += (
-                f"{violation}, at {source_line(eqn)}" for violation in _dma_violations(eqn, kernel)
+                violation + location(*enclosing, eqn) for violation in _dma_violations(eqn, kernel)
             )
     return _verdict(
         CheckedKernel(kernel.name, True, vmem_bytes, kernel.hardware.vmem_capacity_bytes), violations
@@ -71,7 +71,7 @@ def _check_pallas_call(eqn: JaxprEqn) -> CheckedKernel:
     vmem_bytes = _vmem_bytes(body.invars[grid.slice_scratch_ops], tiled=True)
     vmem_bytes += _scoped_vmem_bytes(body, lambda eqn: jaxprs_in_params(eqn.params), tiled=True)
     for block in grid.block_mappings:
-        aval = block.transformed_block_aval
+        aval = block.block_aval
         if aval.memory_space is None or space_of(aval) is Space.VMEM:
             mode: pl.Buffered | None = block.pipeline_mode
             copies = 1 if block.has_trivial_window() else 2 if mode is None else mode.buffer_count
@@ -98,7 +98,7 @@ def _verdict(kernel: CheckedKernel, violations: list[str]) -> CheckedKernel:
 
 
 def _padded_bytes(aval: Any, tiled: bool) -> int:
-    *major, rows, columns = (1, 1, *aval.shape)
+    major, (rows, columns) = aval.shape[:-2], (1, 1, *aval.shape)[-2:]
     packing = 32 // bit_width(aval.dtype)
     if not tiled:
         return math.prod(major) * rows * _round_up(columns, 8 * packing) * 4 // packing
@@ -141,7 +141,7 @@ def _unused_operands(kernel: Kernel) -> Iterator[str]:
 
 def _float16(variables: Iterable[Any]) -> Iterator[str]:
     if any(getattr(var.aval, "dtype", None) == np.float16 for var in variables):
-        yield "float16: it lowers, but the chip refuses it; use bfloat16, or bitcast it outside the kernel"
+        yield "float16: it lowers, but chips may refuse it; use bfloat16, or bitcast it outside the kernel"
 
 
 def _dma_violations(eqn: JaxprEqn, kernel: Kernel) -> Iterator[str]:

@@ -52,28 +52,21 @@ def simulate(chip: str, *, allow_rewrites: bool = False) -> Iterator[Simulation]
     """
     simulation = Simulation(find_chip(chip, SPARSE_CORE_CHIPS), allow_rewrites)
     _wrap_lowerings()
-    _finish_kernels()
+    cpu = jax.local_devices(backend="cpu")[0]
     with _lock:
         _open_blocks.append(simulation)
         jax_internals.tpu_info_registry["cpu"] = _simulated_tpu_info
     try:
-        with _chip(simulation.chip), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        with _chip(simulation.chip), jax.default_device(cpu), jax_internals.synchronous_calls():
             yield simulation
     finally:
-        try:
-            _finish_kernels()
-        finally:
-            with _lock:
-                _open_blocks.remove(simulation)
-                if not _open_blocks:
-                    del jax_internals.tpu_info_registry["cpu"]
+        with _lock:
+            _open_blocks.remove(simulation)
+            if not _open_blocks:
+                del jax_internals.tpu_info_registry["cpu"]
         # This replaces any error of the block's own, which the faulty kernel's NaN may have caused.
         if simulation._errors:
             raise simulation._errors[0]
-
-
-def _finish_kernels() -> None:
-    jax.effects_barrier()
 
 
 def _simulated_tpu_info() -> Any:
@@ -116,8 +109,8 @@ def _lower_kernel(jax_rule: Callable[..., Any], ctx: Any, *operands: Any, **para
     kernel = parse_kernel(params, len(operands))
     if kernel is None:
         return _lower_to_interpreter(jax_rule, ctx, *operands, **params)
-    check_sparse_core_kernel(kernel)
     program, out_avals = translate(kernel), ctx.avals_out
+    check_sparse_core_kernel(kernel)
 
     def run_on_host(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
         with _lock:

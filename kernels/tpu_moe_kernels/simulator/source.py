@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from tpu_moe_kernels.simulator.bits import bit_width
+from tpu_moe_kernels.simulator.jax_internals import AbstractRef
 
 
 class Value(NamedTuple):
@@ -27,7 +28,7 @@ class Value(NamedTuple):
 
 
 def has_native_type(aval: Any) -> bool:
-    return not hasattr(aval, "inner_aval") and aval.shape == () and aval.dtype in (np.int32, np.bool_)
+    return not isinstance(aval, AbstractRef) and aval.shape == () and aval.dtype in (np.int32, np.bool_)
 
 
 class NeedsOrder(Exception):
@@ -36,10 +37,10 @@ class NeedsOrder(Exception):
 
 class Source:
     def __init__(self, lanes: int) -> None:
-        self.lines: list[tuple[str, JaxprEqn | None]] = []
+        self.lines: list[tuple[str, tuple[JaxprEqn, ...]]] = []
         self.constants: dict[str, Any] = {}
         self.values: dict[Var, Value] = {}  # of the jaxpr being translated
-        self.eqn: JaxprEqn | None = None
+        self.enclosing: tuple[JaxprEqn, ...] = ()  # down to the equation being translated
         self.batch_sizes: list[str] = []  # of the enclosing loops that run at once
         self._lanes, self._indent, self._names = lanes, 0, itertools.count()
         self._counts: Counter[str] = Counter()
@@ -52,7 +53,7 @@ class Source:
         return name
 
     def emit(self, line: str) -> None:
-        self.lines.append((" " * self._indent + line, self.eqn))
+        self.lines.append((" " * self._indent + line, self.enclosing))
 
     def assign(self, expression: str) -> str:
         self.emit(f"{(name := self.name())} = {expression}")

@@ -14,8 +14,6 @@ from tpu_moe_kernels.simulator.hazards import ParallelLoop, RaceDetector, check_
 from tpu_moe_kernels.simulator.memory import NOWHERE, Buffer, Layout, View
 from tpu_moe_kernels.simulator.refs import Space
 
-_SHARED = (Space.HBM, Space.VMEM_SHARED)
-
 
 class _Hold(NamedTuple):
     """Words that a DMA in flight is using."""
@@ -29,11 +27,9 @@ class _Hold(NamedTuple):
         if self.writing:
             buffer.dmas_writing += by
             buffer.being_written[self.words] = by > 0
-            buffer.being_written[NOWHERE] = False
         else:
             buffer.dmas_reading += by
             buffer.being_read[self.words] += by
-            buffer.being_read[NOWHERE] = 0
 
 
 @dataclass
@@ -50,8 +46,10 @@ class Subcore:
         self._loops: list[ParallelLoop] = []
 
     def allocate(self, layout: Layout) -> View:
-        if layout.space in _SHARED:
-            return self._core_memory.setdefault(layout, Buffer(layout)).view()
+        if layout.space.is_shared:
+            if layout not in self._core_memory:
+                self._core_memory[layout] = Buffer(layout)
+            return self._core_memory[layout].view()
         buffer = self._core_memory[layout, self._index] = Buffer(layout)
         return buffer.view()
 
@@ -119,7 +117,7 @@ class Subcore:
 
     def iterations_in_turn(self, indices: range) -> Iterator[int]:
         self._loops.append(loop := ParallelLoop())
-        for loop.iteration, index in enumerate(indices):  # noqa: B020
+        for loop.iteration, index in enumerate(indices):
             yield index
         self._loops.pop().check()
 
@@ -152,7 +150,7 @@ class Subcore:
             rows = self.load(rows)
         if rows is not None:
             kept = slice(None) if ignored_row is None else rows != ignored_row
-            if source.buffer.layout.space in _SHARED:
+            if source.buffer.layout.space.is_shared:
                 origins, destinations = source.pick([rows[kept]], None), destinations[kept]
             else:
                 origins, destinations = origins[kept], target.pick([rows[kept]], None)
@@ -185,8 +183,8 @@ class Subcore:
         if buffer.read_only:
             return []
         check_not_in_flight(buffer, words, writing=False)
-        if buffer.layout.space in _SHARED:
-            self._races.read(buffer, words)
+        if buffer.layout.space.is_shared:
+            self._races.access(buffer, words, "reads")
         return [_Hold(buffer, words, writing=False)]
 
     def _write_by_dma(self, view: View, addresses: np.ndarray, add: bool) -> _Hold:
@@ -195,12 +193,11 @@ class Subcore:
             raise KernelFault(f"write to an input: {buffer.name} is not aliased to an output")
         if space is Space.HBM:
             self.hbm_bits_written += addresses.size * bit_width(view.dtype)
-        # Additions to shared memory are atomic, so their order does not matter.
-        may_overlap = (add and space in _SHARED) or (space is Space.HBM and self._races.allow_rewrites)
+        may_overlap = (add and space.is_shared) or (space is Space.HBM and self._races.allow_rewrites)
         if not may_overlap:
             check_not_in_flight(buffer, words, writing=True)
-        if space in _SHARED:
-            self._races.write(buffer, words, checked=not may_overlap)
+        if space.is_shared:
+            self._races.access(buffer, words, "adds to" if add else "writes")
         return _Hold(buffer, words, writing=True)
 
     def wait(self, view: View, amount: int) -> None:

@@ -16,10 +16,10 @@ from jax.extend.core import JaxprEqn, Var
 
 from tpu_moe_kernels.simulator import arithmetic
 from tpu_moe_kernels.simulator.errors import UnsupportedKernelError
-from tpu_moe_kernels.simulator.jax_internals import inputs_of, source_line
+from tpu_moe_kernels.simulator.jax_internals import inputs_of, location
 from tpu_moe_kernels.simulator.kernel import Kernel
 from tpu_moe_kernels.simulator.memory import Layout
-from tpu_moe_kernels.simulator.refs import parse_ref, space_of
+from tpu_moe_kernels.simulator.refs import Space, is_ref, parse_ref, space_of
 from tpu_moe_kernels.simulator.source import NeedsOrder, Source, Value, has_native_type
 from tpu_moe_kernels.simulator.translate_memory import MemoryTranslator
 
@@ -31,13 +31,13 @@ _INDEX = np.int32(0)  # stands in for the aval of an index
 @dataclass(frozen=True)
 class Program:
     run: Callable[..., Iterator[None]]  # takes a `Subcore`, its mesh indices, the operands and the outputs
-    equations: list[JaxprEqn | None]  # by line
+    equations: list[tuple[JaxprEqn, ...]]  # those that enclose each line
 
     def locate(self, error: BaseException) -> str:
         """The line of the user's kernel at which `error` arose, as a suffix for its message."""
         for frame, line in traceback.walk_tb(error.__traceback__):
-            if frame.f_code.co_filename == _FILE_NAME and (eqn := self.equations[line - 1]):
-                return f", at {source_line(eqn)}"
+            if frame.f_code.co_filename == _FILE_NAME:
+                return location(*self.equations[line - 1])
         return ""
 
 
@@ -46,11 +46,11 @@ def translate(kernel: Kernel) -> Program:
     try:
         _Translator(source, kernel).kernel()
     except UnsupportedKernelError as error:
-        where = f", at {source_line(source.eqn)}" if source.eqn else ""
+        where = location(*source.enclosing)
         raise UnsupportedKernelError(f"Kernel {kernel.name!r}{where}: {error}.") from None
     namespace = {"int32_": np.int32, "bool_": np.bool_, **source.constants}
     exec(compile("\n".join(line for line, _ in source.lines), _FILE_NAME, "exec"), namespace)
-    return Program(namespace["run"], [eqn for _, eqn in source.lines])
+    return Program(namespace["run"], [enclosing for _, enclosing in source.lines])
 
 
 def _live_equations(jaxpr: Any) -> list[JaxprEqn]:
@@ -99,6 +99,8 @@ class _Translator:
     def kernel(self) -> None:
         source, kernel = self._source, self._kernel
         given = [Value(source.name(), v.aval) for v in kernel.arguments if v not in kernel.scratch]
+        if any(is_ref(v) and space_of(v.aval) is Space.SEMAPHORE for v in given):
+            raise UnsupportedKernelError("a semaphore that outlives its kernel is not modelled")
         parameters = ", ".join(value.code for value in (*self._axis_indices.values(), *given))
         with source.block(f"def run(core, {parameters}):"):
             source.emit("yield from ()")
@@ -109,13 +111,13 @@ class _Translator:
 
     def _inline(self, jaxpr: Any, arguments: Sequence[Value]) -> list[Value]:
         source = self._source
-        outer_values, outer_eqn = source.values, source.eqn
+        outer_values, enclosing = source.values, source.enclosing
         source.values = dict(zip(inputs_of(jaxpr), arguments, strict=True))
         try:
             for eqn in _live_equations(jaxpr):
-                source.eqn = eqn
+                source.enclosing = (*enclosing, eqn)
                 source.values.update(zip(eqn.outvars, self._equation(eqn), strict=True))
-            source.eqn = outer_eqn
+            source.enclosing = enclosing
             return self._read(jaxpr.outvars)
         finally:
             source.values = outer_values
@@ -186,10 +188,7 @@ class _Translator:
 
     def _debug_print(self, eqn: Any) -> list[Value]:
         self._source.require_order()
-        shown = [
-            f"core.load({v.code})" if hasattr(v.aval, "inner_aval") else v.code
-            for v in self._read(eqn.invars)
-        ]
+        shown = [f"core.load({v.code})" if is_ref(v) else v.code for v in self._read(eqn.invars)]
         self._source.emit(f"print({', '.join([repr(eqn.params['fmt']), *shown])})")
         return []
 
@@ -303,7 +302,7 @@ class _Translator:
 
     def _all_at_once(self, jaxpr: Any, constants: list[Value], index: Value, indices: str) -> bool:
         source = self._source
-        checkpoint, eqn = source.checkpoint(), source.eqn
+        checkpoint, enclosing = source.checkpoint(), source.enclosing
         header = f"for {index.code} in core.iterations_at_once({indices}, {len(source.batch_sizes)}):"
         source.batch_sizes.append(f"len({indices})")
         try:
@@ -312,7 +311,7 @@ class _Translator:
                 self._inline(jaxpr, [*constants, index._replace(varies=True)])
         except NeedsOrder:
             source.rewind(checkpoint)
-            source.eqn = eqn
+            source.enclosing = enclosing
             return False
         finally:
             source.batch_sizes.pop()

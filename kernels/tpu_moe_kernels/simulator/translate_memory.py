@@ -88,6 +88,8 @@ class MemoryTranslator:
         ref = parse_ref(root, transforms)
         if ref.rows is not None:
             raise UnsupportedKernelError("loads and stores take no vector index; use plsc.load_gather")
+        if ref.space.is_shared:
+            raise UnsupportedKernelError(f"loads and stores cannot reach {ref.space.name}; copy it by DMA")
         view = self.view(ref)
         return view._replace(code=self._source.assign(view.code))
 
@@ -144,6 +146,9 @@ class MemoryTranslator:
         if dma.is_remote:
             raise UnsupportedKernelError("a DMA to another core or chip is not modelled")
         side = dma.dense_side
+        indexed = dma.source if side is dma.target else dma.target
+        if dma.is_indirect and (side.space is not Space.VMEM or not indexed.space.is_shared):
+            raise UnsupportedKernelError("an indirect DMA goes between VMEM and rows of HBM or VMEM_SHARED")
         return dma, " * ".join([str(bit_width(side.dtype)), *map(self._uniform, side.shape)])
 
     def _optional_view(self, ref: Ref | None) -> str:

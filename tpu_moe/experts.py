@@ -216,9 +216,12 @@ class Experts:
     def pack(self, backend: str | None = None) -> "Experts":
         """In the layout that the back end reads with no copy. They still run on every other back end."""
         dtype = jnp.bfloat16 if self.dtype is None else self.dtype
-        chosen = backends.choose(backend, ("gmm",), dtype, self).backend
-        inputs = tuple(part for p in self.inputs for part in p.pack(chosen, 2 if self.fused else 1))
-        (output,) = self.output.pack(chosen)
+        return self.packed_for(backends.choose(backend, ("gmm",), dtype, self).backend)
+
+    def packed_for(self, backend: Backend) -> "Experts":
+        """`pack`, for a back end that is chosen already."""
+        inputs = tuple(part for p in self.inputs for part in p.pack(backend, 2 if self.fused else 1))
+        (output,) = self.output.pack(backend)
         return updated(self, inputs=inputs, output=output, fused=self.fused and len(inputs) == 1)
 
     def append(self, other: "Experts") -> "Experts":

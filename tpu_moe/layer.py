@@ -6,6 +6,7 @@ y[t]   = sum of weight * (hidden @ down[expert])                         over to
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,21 +17,25 @@ from jax.typing import ArrayLike, DTypeLike
 from tpu_moe import backends, checks
 from tpu_moe.backends import Choice, Explanation
 from tpu_moe.experts import Experts
+from tpu_moe.parallel import Parallel, ShardedExperts, mesh
+from tpu_moe.parallel.layer import layer_on_mesh
 from tpu_moe.projection import multiply, reorder_columns
 from tpu_moe.routing import Routing
 from tpu_moe_kernels.backend import Backend
 from tpu_moe_kernels.operands import Rows, ScaledRows
 from tpu_moe_kernels.xla import FP8, vary_like
 
-Shared = Experts | tuple[Experts, ArrayLike]
+AnyExperts = Experts | ShardedExperts
+Shared = AnyExperts | tuple[AnyExperts, ArrayLike]
 
 
 def fused_moe_gmm(
     x: ArrayLike,
-    experts: Experts,
+    experts: AnyExperts,
     routing: Routing,
     *,
     shared: Shared | None = None,
+    parallel: Parallel | None = None,
     expert_offset: ArrayLike | None = None,
     activation_dtype: DTypeLike | None = None,
     out_dtype: DTypeLike | None = None,
@@ -41,6 +46,7 @@ def fused_moe_gmm(
     Args:
         x: `[T, H]`, or with more leading axes, in bfloat16, float16 or float32.
         shared: Experts that every token visits, or a pair of those and a `[T]` gate on their output.
+        parallel: Spreads the layer over a mesh. Put the weights there once, with `tpu_moe.place`.
         expert_offset: The global id of the first of `experts`, which are then one shard; it may be traced.
             The result is that shard's part of the sum, plus all of `shared`.
         activation_dtype: `jnp.float8_e4m3fn` quantises the input of each matmul, with a scale for each
@@ -48,18 +54,19 @@ def fused_moe_gmm(
         out_dtype: x's dtype by default. `jnp.float32` keeps partial sums unrounded.
         backend: "tpu", "hopper" or "xla". None takes the best for the device.
     """
-    choice, arrays, options = _prepare(
-        x, experts, routing, shared, expert_offset, activation_dtype, out_dtype, backend
+    choice, layer, arrays, options = _prepare(
+        x, experts, routing, shared, parallel, expert_offset, activation_dtype, out_dtype, backend
     )
-    return layer_on_one_device(choice.backend, *arrays, **options)
+    return layer(choice.backend, *arrays, **options)
 
 
 def explain(
     x: Any,
-    experts: Experts,
+    experts: AnyExperts,
     routing: Routing,
     *,
     shared: Shared | None = None,
+    parallel: Parallel | None = None,
     expert_offset: ArrayLike | None = None,
     activation_dtype: DTypeLike | None = None,
     out_dtype: DTypeLike | None = None,
@@ -69,16 +76,16 @@ def explain(
 
     It traces the layer and runs nothing, so any array may be a `jax.ShapeDtypeStruct`.
     """
-    choice, arrays, options = _prepare(
-        x, experts, routing, shared, expert_offset, activation_dtype, out_dtype, backend
+    choice, layer, arrays, options = _prepare(
+        x, experts, routing, shared, parallel, expert_offset, activation_dtype, out_dtype, backend
     )
-    return Explanation.of(choice, layer_on_one_device, *arrays, **options)
+    return Explanation.of(choice, layer, *arrays, **options)
 
 
 @backends.compiled("fused_moe_gmm")
 def layer_on_one_device(
     backend: Backend,
-    x: Array,
+    x: Rows,
     experts: Experts,
     routing: Routing,
     shared: Experts | None,
@@ -86,28 +93,30 @@ def layer_on_one_device(
     expert_offset: Array | None,
     *,
     fp8_activations: bool,
+    dtype: DTypeLike,
     out_dtype: DTypeLike,
 ) -> Array:
-    """The layer on checked arguments. It has no collectives, and may be called inside `shard_map`."""
-    if x.size == 0:
+    """The layer on checked arguments. It has no collectives, and may be called inside `shard_map`.
+
+    `dtype` is x's, or the one that it was quantised from.
+    """
+    tokens = x
+    if isinstance(x, ScaledRows):
+        x = x.values
+    elif x.size == 0:
         return jnp.zeros_like(x, out_dtype)
-    flat = x.reshape(-1, x.shape[-1])
-    tokens = backend.quantize_rows(flat) if fp8_activations else flat
+    else:
+        flat = x.reshape(-1, x.shape[-1])
+        tokens = backend.quantize_rows(flat) if fp8_activations else flat
     y = _routed(
-        backend,
-        tokens,
-        x.dtype,
-        experts,
-        routing,
-        expert_offset,
-        out_dtype if shared is None else jnp.float32,
+        backend, tokens, dtype, experts, routing, expert_offset, out_dtype if shared is None else jnp.float32
     )
     if shared is not None:
-        extra = _shared(backend, tokens, x.dtype, shared)
+        extra = _shared(backend, tokens, dtype, shared)
         if shared_gate is not None:
             extra *= shared_gate.reshape(-1, 1).astype(jnp.float32)
         y += extra if routing.valid is None else jnp.where(routing.valid.reshape(-1, 1), extra, 0.0)
-    return y.astype(out_dtype).reshape(x.shape)
+    return y.astype(out_dtype).reshape(*x.shape[:-1], -1)
 
 
 def _routed(
@@ -184,22 +193,23 @@ def _narrow(hidden: Rows, dtype: DTypeLike) -> tuple[Rows, Array | None]:
 
 def _prepare(
     x: Any,
-    experts: Experts,
+    experts: AnyExperts,
     routing: Routing,
     shared: Any,
+    parallel: Parallel | None,
     expert_offset: Any,
     activation_dtype: DTypeLike | None,
     out_dtype: DTypeLike | None,
     backend: str | None,
-) -> tuple[Choice, tuple[Any, ...], dict[str, Any]]:
-    """Checks the arguments. Returns the back end, and the arrays and options of `layer_on_one_device`."""
+) -> tuple[Choice, Callable[..., Array], tuple[Any, ...], dict[str, Any]]:
+    """Checks the arguments. Returns the back end, the layer's function, and its arrays and options."""
     x = checks.floats("x", x)
     checks.axes("x", x, "[T, H]", 1)
     per_token = x.shape[:-1], (math.prod(x.shape[:-1]),)
     fp8_activations = activation_dtype is not None
     if fp8_activations:
         checks.dtype_in("activation_dtype", activation_dtype, [FP8])
-    _check_experts("experts", experts, x, fp8_activations)
+    _check_experts("experts", experts, x, fp8_activations, parallel)
 
     checks.instance(
         "routing", routing, Routing, "pass tpu_moe.route(logits, top_k) or tpu_moe.Routing(ids, weights)"
@@ -214,7 +224,7 @@ def _prepare(
     if isinstance(shared, tuple | list) and len(shared) == 2:
         shared, shared_gate = shared
     if shared is not None or shared_gate is not None:
-        _check_experts("shared", shared, x, fp8_activations)
+        _check_experts("shared", shared, x, fp8_activations, parallel)
     if shared_gate is not None:
         shared_gate = checks.floats("shared's gate", shared_gate)
         shapes = *per_token, *((*s, 1) for s in per_token)
@@ -225,16 +235,24 @@ def _prepare(
     out_dtype = checks.dtype_in(
         "out_dtype", x.dtype if out_dtype is None else out_dtype, [x.dtype, jnp.float32]
     )
-    choice = backends.choose(backend, ("gather_gmm", "gmm_reduce"), x.dtype, (x, experts))
+    located = (x, experts) if parallel is None else mesh.array_on(mesh.checked(parallel))
+    choice = backends.choose(backend, ("gather_gmm", "gmm_reduce"), x.dtype, located)
     arrays = x, experts, routing, shared, shared_gate, expert_offset
-    return choice, arrays, {"fp8_activations": fp8_activations, "out_dtype": out_dtype}
+    options = {"fp8_activations": fp8_activations, "out_dtype": out_dtype}
+    if parallel is None:
+        return choice, layer_on_one_device, arrays, options | {"dtype": x.dtype}
+    return choice, layer_on_mesh, arrays, options | {"layer": layer_on_one_device, "parallel": parallel}
 
 
-def _check_experts(name: str, experts: Experts, x: Array, fp8_activations: bool) -> None:
+def _check_experts(name: str, experts: AnyExperts, x: Array, fp8_activations: bool, parallel: Any) -> None:
+    if isinstance(experts, ShardedExperts):
+        if parallel is None:
+            raise ValueError(f"{name} is placed on a mesh, but parallel is None; pass the same Parallel")
+        experts = experts.shards
     checks.instance(name, experts, Experts, "pass tpu_moe.Experts(gate, up, down)")
     if (experts.num_layers is None) != (experts.layer_index is None):
         raise ValueError(f"{name} is a stack of {experts.num_layers} layers; pick one with {name}.layer(i)")
-    checks.shape("x", x, (*x.shape[:-1], experts.hidden_size), meaning=f"[T, H] with the H of {name}")
+    checks.shape("x", x, (*x.shape[:-1], experts.inputs[0].depth), meaning=f"[T, H] with the H of {name}")
     if experts.dtype is not None and experts.dtype != x.dtype:
         raise TypeError(
             f"x is {x.dtype}, but the weights of {name} are {experts.dtype}; "

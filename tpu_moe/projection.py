@@ -98,7 +98,7 @@ class Projection:
         if isinstance(self.matrix, Weight) and _owner(self.matrix) == backend.name:
             return (self,)
         source = self._readable(backend)
-        views = source._views(parts)
+        views = source.views(parts)
         packed = [backend.pack(view) for view in views]
         if all(weight is view for weight, view in zip(packed, views, strict=True)):
             return (source,)
@@ -123,7 +123,7 @@ class Projection:
         row_order = pick_layer(source.row_order, layer)
         return [
             Operand(dataclasses.replace(view, first_expert=first_expert), row_order)
-            for view in source._views(parts)
+            for view in source.views(parts)
         ]
 
     def _readable(self, backend: Backend) -> "Projection":
@@ -135,7 +135,8 @@ class Projection:
         matrix, row_order = source.matrix.sort_rows()
         return Projection(matrix, source.bias, row_order)
 
-    def _views(self, parts: int) -> list[Weight]:
+    def views(self, parts: int) -> list[Weight]:
+        """A `Weight` for each of `parts` equal runs of columns, all on the same arrays."""
         matrix = self.matrix
         if isinstance(matrix, Weight):
             weight = matrix

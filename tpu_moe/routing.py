@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from tpu_moe import backends, checks
+from tpu_moe.parallel import Parallel, mesh
 from tpu_moe_kernels.backend import Backend
 from tpu_moe_kernels.operands import RouterOptions, static
 from tpu_moe_kernels.xla.routing import SCORES
@@ -109,6 +110,7 @@ def route(
     scale: float = 1.0,
     valid: ArrayLike | None = None,
     on_input: bool = False,
+    parallel: Parallel | None = None,
     backend: str | None = None,
 ) -> Routing:
     """Picks each token's `top_k` experts, in float32. Ties go to the lowest id.
@@ -125,6 +127,7 @@ def route(
         groups: `(count, kept)`, DeepSeek's group limit. A group ranks by the sum of its best two.
         valid: `[T]` mask of the real tokens. The others get id -1 and weight 0.
         on_input: Weights the experts' input and not their output, as Llama 4 does.
+        parallel: Its `token_axis` says where the tokens are, which a trace cannot see on Auto axes.
     """
     logits = checks.floats("logits", logits)
     checks.axes("logits", logits, "[T, E]", 1)
@@ -146,19 +149,35 @@ def route(
         groups=_checked_groups(groups, num_experts, top_k),
         scale=checks.number("scale", scale),
     )
-    chosen = backends.choose(backend, ("route",), logits.dtype, logits).backend
-    ids, weights = _route(chosen, logits, bias, valid, options=options)
+    parallel = mesh.token_split_of(logits) if parallel is None else mesh.checked(parallel)
+    located = logits if parallel is None else mesh.array_on(parallel)
+    chosen = backends.choose(backend, ("route",), logits.dtype, located).backend
+    ids, weights = _route(chosen, logits, bias, valid, options=options, parallel=parallel)
     return Routing(ids, weights, bool(on_input), valid)
 
 
 @backends.compiled("route")
 def _route(
-    backend: Backend, logits: Array, bias: Array | None, valid: Array | None, *, options: RouterOptions
+    backend: Backend,
+    logits: Array,
+    bias: Array | None,
+    valid: Array | None,
+    *,
+    options: RouterOptions,
+    parallel: Parallel | None = None,
 ) -> tuple[Array, Array]:
     shape = (*logits.shape[:-1], options.top_k)
     if logits.size == 0:
         return jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
     bias = None if bias is None else bias.astype(jnp.float32)
+    if parallel is not None:
+        # XLA cannot split a kernel over devices, and it gathers the operand of its own top_k.
+        return mesh.for_each_token(
+            parallel,
+            lambda own, bias: _route(backend, own[0], bias, own[1], options=options),
+            (logits, valid),
+            bias,
+        )
     valid = None if valid is None else valid.ravel()
     ids, weights = backend.route(logits.reshape(-1, logits.shape[-1]), options, bias, valid)
     return ids.reshape(shape), weights.reshape(shape)

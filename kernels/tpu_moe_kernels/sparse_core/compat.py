@@ -1,8 +1,12 @@
 """What differs between the supported versions of JAX."""
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc as plsc
 
@@ -15,3 +19,17 @@ def as_words(vector: Array) -> Array:
     if jax.__version_info__ < (0, 12, 2):
         return plsc.bitcast(vector, jnp.int32)  # type: ignore[attr-defined, unused-ignore]
     return pltpu.bitcast(vector, jnp.int32, dim=-1)  # type: ignore[call-arg, unused-ignore]
+
+
+def pipeline(
+    body: Callable[..., None], steps: Array, source: pl.BlockSpec, targets: Sequence[pl.BlockSpec] = ()
+) -> Callable[..., None]:
+    """`pltpu.emit_pipeline` along one axis, for a `body(step, *buffers)`."""
+
+    def numbered(step: Any, *buffers: Any) -> None:
+        body(step[0] if isinstance(step, tuple) else step.index[0], *buffers)
+
+    # JAX 0.12 deprecates `pl.program_id` in a pipeline, and asks for this argument.
+    return pltpu.emit_pipeline(
+        numbered, grid=(steps,), in_specs=[source], out_specs=list(targets), _explicit_indices=True
+    )

@@ -141,7 +141,7 @@ def gather_reduce(x: Array, rows: Array, weights: Array, out_dtype: DTypeLike, *
 def gather_reduce_packed(
     words: Array, rows: Array, weights: Array, width: int, out_dtype: DTypeLike, *, version: str
 ) -> Array:
-    """`gather_reduce` of `width` bfloat16 columns that are packed in `words`, int32[M, packed_width(width)]."""
+    """`gather_reduce` of `width` bfloat16 columns packed in `words`, int32[M, packed_width(width)]."""
     return _reduce(words, rows, weights, _plan_reduce(words, rows.shape, out_dtype, version, width), version)
 
 

@@ -63,7 +63,7 @@ class GatherPlan:
 
 
 def interleave(gathered: Ref, indices: Array, out: Ref) -> None:
-    """Row i of a narrow type goes from field `indices[i] % p` of `gathered[i]` to field i % p of `out[i // p]`."""
+    """Moves row i from field `indices[i] % p` of `gathered[i]` to field i % p of `out[i // p]`."""
     lanes, width = gathered.shape
     fields = lanes // out.shape[0]
     bits = 32 // fields

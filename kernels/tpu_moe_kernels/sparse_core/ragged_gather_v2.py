@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from tpu_moe_kernels.sparse_core import subcore as sub
+from tpu_moe_kernels.sparse_core.compat import pipeline
 from tpu_moe_kernels.sparse_core.core_map_helper import launch
 from tpu_moe_kernels.sparse_core.layout import per_word, stored_rows
 from tpu_moe_kernels.sparse_core.ragged_gather_v1 import CellMover, GatherPlan, interleave
@@ -49,19 +50,18 @@ def _stream(
     )
     if fields == 1:
         # Nothing to move: write straight from the buffer that the rows arrived in.
-        def write(rows: Ref) -> None:
-            pltpu.sync_copy(rows, out.at[tuple(map(sub.aligned, place(pl.program_id(0)), rows.shape))])
+        def write(step: Index, rows: Ref) -> None:
+            pltpu.sync_copy(rows, out.at[tuple(map(sub.aligned, place(step), rows.shape))])
 
-        pltpu.emit_pipeline(write, grid=(cells,), in_specs=[gathered])(x)
+        pipeline(write, cells, gathered)(x)
         return
 
     height = lanes // fields
-    pltpu.emit_pipeline(
-        lambda rows, words: interleave(rows, indices_of(pl.program_id(0)), words),
-        grid=(cells,),
-        in_specs=[gathered],
-        out_specs=[pl.BlockSpec((height, plan.width), place)],
-    )(x, out.at[: out.shape[0] // height * height] if out.shape[0] % height else out)
+    whole_chunks = out.at[: out.shape[0] // height * height] if out.shape[0] % height else out
+    written = pl.BlockSpec((height, plan.width), place)
+    pipeline(lambda step, rows, words: interleave(rows, indices_of(step), words), cells, gathered, [written])(
+        x, whole_chunks
+    )
 
 
 def run(plan: GatherPlan, x: Array, indices: Array, bounds: Array) -> Array:

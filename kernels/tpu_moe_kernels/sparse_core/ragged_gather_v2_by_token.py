@@ -7,8 +7,8 @@ token reads each word row of x at most once, and needs no pass to pack x beforeh
 
 Each subcore takes a run of the grid of column blocks and token tiles, cut so that the runs cost the
 same. It lists the valid routes, and then the word rows that have any. A pipeline over `pl.Indirect`
-blocks brings those in. The subcore splits each into its tokens' packed rows, in a ring of buffers, and
-starts one DMA for each route.
+blocks brings those in. The subcore splits each into its tokens' packed rows and starts one DMA for each
+route. It fills one half of a ring while the other half is being sent.
 """
 
 import functools
@@ -32,8 +32,6 @@ from tpu_moe_kernels.sparse_core.routes import TILE_TOKENS, RouteList, RowReader
 from tpu_moe_kernels.sparse_core.subcore import Index, Ref
 from tpu_moe_kernels.sparse_core.tiling import GRANULE, Chip
 
-_RING = 4  # word rows whose DMAs may be in flight
-
 
 @dataclass(frozen=True)
 class ByTokenPlan:
@@ -53,7 +51,7 @@ def plan(chip: Chip, dtype: jnp.dtype, tokens: int, top_k: int, columns: int) ->
     width = chip.block_width(
         columns,
         row_blocks=tiles,
-        column_bytes=4 * (3 * chip.lanes + max(_RING, TILE_ROWS // fields)),
+        column_bytes=4 * chip.lanes * (3 + 2),
         other_bytes=4 * batch * TILE_TOKENS * (2 * top_k + 2),
         unit=TILE_COLUMNS * fields,
     )
@@ -66,9 +64,9 @@ class _Scratch(NamedTuple):
     sources: Ref  # the word rows of x that have a route
     route_ends: Ref  # for each of those, the end of its entries in `routes`
     reader: RowReader
-    ring: Ref  # packed rows: `fields` of them for each slot
-    in_flight: Ref  # for each slot, how many DMAs are reading it
-    sent: Ref  # a semaphore for each slot
+    ring: Ref  # packed rows: `fields` of them for each of two vectors of word rows
+    in_flight: Ref  # for each half of the ring, how many DMAs are reading it
+    sent: Ref  # a semaphore for each half
 
 
 def _move_field(words: Array, source: int, target: int, fields: int) -> Array:
@@ -103,12 +101,12 @@ def _body(
 ) -> None:
     lanes, fields, words = plan.chip.lanes, plan.fields, plan.width // plan.fields
     first_cell, end_cell = sub.load_range(shares, subcore, scratch.share, lanes)
-    for slot in range(_RING):
-        scratch.in_flight[slot] = jnp.int32(0)
+    scratch.in_flight[0] = scratch.in_flight[1] = jnp.int32(0)
 
-    def wait_for_slot(slot: Index) -> None:
+    def free(half: Index) -> None:
         ends = scratch.ring.at[0, :words], out.at[0, :words]
-        sub.wait_for(scratch.in_flight[slot], *ends, scratch.sent.at[slot])
+        sub.wait_for(scratch.in_flight[half], *ends, scratch.sent.at[half])
+        scratch.in_flight[half] = jnp.int32(0)
 
     @routes.for_each_batch(first_cell, end_cell, rows.shape[0] // (TILE_TOKENS * plan.top_k), plan.batch)
     def _(block: Index, first_tile: Index, end_tile: Index) -> None:
@@ -116,8 +114,8 @@ def _body(
         sources = _list_sources(plan, scratch, first_tile, count)
 
         def send(source: Index, gathered: Ref, row: Index) -> None:
-            slot = source & (_RING - 1)
-            wait_for_slot(slot)
+            slot = source & (2 * lanes - 1)
+            half = sub.divide(slot, lanes)
             packed_rows = [slot * fields + token for token in range(fields)]
 
             # Words of `fields` tokens in one column become words of `fields` columns of one token.
@@ -133,7 +131,10 @@ def _body(
                 jnp.where(source == 0, 0, previous_end),
                 sub.splat(scratch.route_ends, source, lanes)[0],
             )
-            scratch.in_flight[slot] = end - first
+            scratch.in_flight[half] += end - first
+
+            # Wait once a vector, and late: on JAX 0.12.2 a wait for a write waits for every DMA in flight.
+            pl.when(slot & (lanes - 1) == lanes - 1)(lambda: free(1 - half))
 
             @pl.loop(first, end)
             def _(entry: Index) -> None:
@@ -142,12 +143,11 @@ def _body(
                 pltpu.make_async_copy(
                     scratch.ring.at[packed_rows[0] + (token & (fields - 1)), :words],
                     out.at[target, sub.aligned(block, words)],
-                    scratch.sent.at[slot],
+                    scratch.sent.at[half],
                 ).start()
 
         scratch.reader.stream(sub.word_rows(x), scratch.sources, 1, block, sources, send)
-
-    pl.loop(0, _RING)(wait_for_slot)
+        pl.loop(0, 2)(free)
 
 
 def run(plan: ByTokenPlan, x: Array, rows: Array, num_rows: int) -> Array:
@@ -156,9 +156,9 @@ def run(plan: ByTokenPlan, x: Array, rows: Array, num_rows: int) -> Array:
     dtype = x.dtype if fields == 1 else jnp.dtype(jnp.int32)
     tiled = routes.by_tile(rows, -1)
 
-    # Reading and splitting a word row costs about as much as sending eight rows.
+    # Reading and splitting a word row costs about as much as sending eight rows, and scanning a tile K / 4.
     routes_of_source = (tiled >= 0).reshape(len(tiled), -1, fields * plan.top_k).sum(axis=2, dtype=jnp.int32)
-    costs = (routes_of_source + jnp.where(routes_of_source > 0, 8, 0)).sum(axis=1) + 1
+    costs = (routes_of_source + jnp.where(routes_of_source > 0, 8, 0)).sum(axis=1) + pl.cdiv(plan.top_k, 4)
     shares = routes.even_shares(costs, x.shape[1] // plan.width, chip.subcores)
 
     sources = pltpu.VMEM((plan.batch * TILE_TOKENS + GRANULE,), jnp.int32)
@@ -168,9 +168,9 @@ def run(plan: ByTokenPlan, x: Array, rows: Array, num_rows: int) -> Array:
         sources=sources,
         route_ends=sources,
         reader=RowReader.scratch(chip.lanes, plan.width, dtype),
-        ring=pltpu.VMEM((max(_RING * fields, TILE_ROWS), plan.width // fields), dtype),
-        in_flight=pltpu.SMEM((_RING,), jnp.int32),
-        sent=pltpu.SemaphoreType.DMA((_RING,)),
+        ring=pltpu.VMEM((2 * chip.lanes * fields, plan.width // fields), dtype),
+        in_flight=pltpu.SMEM((2,), jnp.int32),
+        sent=pltpu.SemaphoreType.DMA((2,)),
     )
     return launch(
         functools.partial(_body, plan),

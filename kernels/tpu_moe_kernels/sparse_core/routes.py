@@ -11,6 +11,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc as plsc
 
 from tpu_moe_kernels.sparse_core import subcore as sub
+from tpu_moe_kernels.sparse_core.compat import pipeline
 from tpu_moe_kernels.sparse_core.layout import TILE_COLUMNS, pad_to, round_up
 from tpu_moe_kernels.sparse_core.subcore import Index, Ref
 from tpu_moe_kernels.sparse_core.tiling import GRANULE, Chip
@@ -147,8 +148,8 @@ class RowReader(NamedTuple):
         lanes, words = self.buffer.shape
         steps = sub.divide(count, lanes)
 
-        def visit_gathered(gathered: Ref) -> None:
-            first = pl.program_id(0) * lanes
+        def visit_gathered(step: Index, gathered: Ref) -> None:
+            first = step * lanes
             pl.loop(0, lanes)(lambda lane: visit(first + lane, gathered, lane))
 
         # An indirect DMA moves a whole vector of rows. Reading the rest by hand wastes no byte.
@@ -157,5 +158,5 @@ class RowReader(NamedTuple):
             (pl.Indirect(lanes), words),
             lambda step: (sub.divide(indices[pl.ds(step * lanes, lanes)], per_row), block),
         )
-        pltpu.emit_pipeline(visit_gathered, grid=(steps,), in_specs=[rows])(x)
+        pipeline(visit_gathered, steps, rows)(x)
         self.finish(x, steps * lanes, count, visit)

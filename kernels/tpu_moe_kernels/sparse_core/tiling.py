@@ -10,7 +10,7 @@ GRANULE = 16
 """The words in 64 bytes. Every DMA moves a multiple of this, from a multiple of this."""
 
 _VMEM_SHARE = 7 / 8  # the compiler spills registers into the rest
-_NARROW = 512  # columns; below this, a row's bookkeeping rivals its data
+_NARROW = 1024  # columns; each block reads the routes again, which costs over 1% in narrower ones
 _BOOKKEEPING = 128  # what a row costs beside its data, in columns
 
 
@@ -48,4 +48,6 @@ class Chip:
             blocks = row_blocks * (columns // width) / self.subcores
             return (max(blocks, 1) + 1) * (width + _BOOKKEEPING)
 
-        return min([width for width in fitting if width >= _NARROW] or fitting[-1:], key=busiest)
+        # With so little work that most subcores would idle, latency matters more than bytes.
+        narrow = _NARROW if 2 * row_blocks * columns >= _NARROW * self.subcores else _NARROW // 2
+        return min([width for width in fitting if width >= narrow] or fitting[-1:], key=busiest)

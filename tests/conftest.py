@@ -57,19 +57,29 @@ def target(request):
     return target
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m reads the markers
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if _is_in_sample(item, config.getoption("whole_grid"))]
+    for item in items:
+        target = _target_of(item)
+        if target is not None and target.emulated and item.get_closest_marker("extra"):
+            item.add_marker(pytest.mark.slow)
+
+
+def _target_of(item):
+    target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+    return target if isinstance(target, Target) else None
 
 
 def _is_in_sample(item, whole_grid):
-    target = getattr(item, "callspec", None) and item.callspec.params.get("target")
-    if not isinstance(target, Target):
+    target = _target_of(item)
+    if target is None:
         return True
     if item.get_closest_marker("large"):
         return target.hardware is not None
-    if whole_grid or target.backend == "xla" or target.hardware == "tpu":
+    if whole_grid or target.backend != "hopper":
         return True
-    if target.backend == "hopper" and target.emulated:
+    if target.emulated:
         return item.get_closest_marker("interpreted") is not None
     return item.get_closest_marker("extra") is None
 

@@ -9,11 +9,12 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
+from jax.sharding import AbstractDevice, AbstractMesh
 from jax.typing import DTypeLike
 
 from tpu_moe import checks
@@ -148,13 +149,27 @@ def _device(arguments: Any) -> Any:
             else getattr(leaf, "sharding", None)
         )
         mesh = getattr(sharding, "mesh", None)
-        if isinstance(mesh, jax.sharding.AbstractMesh):
+        if isinstance(mesh, AbstractMesh):
             if mesh.abstract_device is not None:
                 return mesh.abstract_device
         elif sharding is not None:
             return next(iter(sharding.device_set))
     default = jax.default_device.value
     return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+
+
+def _naming_the_chip(backend: Backend, arrays: Any) -> AbstractContextManager[Any]:
+    """Pallas looks for the TPU in the context's mesh and in the default device, but not in the arguments."""
+    device = _device(arrays)
+    is_named = jax.sharding.get_abstract_mesh().abstract_device is not None
+    if (
+        backend.name != "tpu"
+        or is_named
+        or not isinstance(device, AbstractDevice)
+        or device.platform != "tpu"
+    ):
+        return nullcontext()
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
 
 
 def unpack(owner: str, weight: Weight) -> Weight:
@@ -189,7 +204,9 @@ def compiled(name: str) -> Callable[[Callable[..., Result]], Callable[..., Resul
     def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
         def call(backend: Backend, *arrays: Any, **options: Any) -> Result:
             # Under shard_map, kernels then see operands that all vary over the same axes.
-            return function(backend, *vary_like(forward_only(arrays), arrays), **options)
+            arrays = vary_like(forward_only(arrays), arrays)
+            with _naming_the_chip(backend, arrays):
+                return function(backend, *arrays, **options)
 
         call.__name__ = call.__qualname__ = name
         parameters = inspect.signature(function).parameters.values()

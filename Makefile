@@ -1,0 +1,55 @@
+# `make demo EXTRAS=cuda` or `EXTRAS=tpu` also installs JAX for that accelerator.
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?=
+
+BIN := $(VENV)/bin
+ON_CPU := JAX_PLATFORMS=cpu
+comma := ,
+
+.PHONY: demo test test-slow test-device test-models test-peers lint
+
+demo: $(VENV)/.installed-run$(EXTRAS)
+	$(BIN)/python -m tpu_moe demo
+
+test: $(VENV)/.installed-dev$(EXTRAS)
+	$(ON_CPU) $(BIN)/pytest -q -n auto -m "not (slow or models or peers or hopper_compile)"
+
+test-slow: $(VENV)/.installed-dev$(EXTRAS)
+	$(ON_CPU) $(BIN)/pytest -q -n auto -m "slow and not (models or peers or hopper_compile)"
+
+# One process, since it holds the whole accelerator.
+test-device: $(VENV)/.installed-dev$(EXTRAS)
+	$(BIN)/pytest -q -m "gpu or tpu"
+
+# Installs torch and downloads Granite 3.1 1B (2.7 GB).
+test-models: $(VENV)/.installed-models
+	$(ON_CPU) $(BIN)/pytest -q -m models
+
+# Runs the released tpu-inference and tokamax kernels in the simulator. They need Python 3.12.
+test-peers: $(VENV)/.installed-dev$(EXTRAS) .peers
+	$(ON_CPU) $(BIN)/pytest -q -m peers
+
+lint: $(VENV)/.installed-dev$(EXTRAS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed-run$(EXTRAS): pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e ".$(if $(EXTRAS),[$(EXTRAS)])"
+	touch $@
+
+$(VENV)/.installed-dev$(EXTRAS): pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e ".[dev$(if $(EXTRAS),$(comma)$(EXTRAS))]"
+	touch $@
+
+$(VENV)/.installed-models: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -q -e ".[dev,test-models]"
+	touch $@
+
+# Outside site-packages, since one of these wheels has a top-level package named `tests`.
+.peers: | $(BIN)/pip
+	$(BIN)/pip install -q --no-deps --target $@ tpu-inference==0.32.0 tokamax==0.0.18

@@ -1,0 +1,3 @@
+from tpu_moe.cli import main
+
+raise SystemExit(main())

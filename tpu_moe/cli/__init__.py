@@ -1,0 +1,17 @@
+"""`python -m tpu_moe`. Each command is a module with a docstring, `add_arguments(parser)` and `run(args)`."""
+
+import argparse
+from collections.abc import Sequence
+
+from tpu_moe.cli import demo
+
+COMMANDS = {"demo": demo}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="tpu-moe", description="Mixture-of-Experts kernels for JAX.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    args = parser.parse_args(argv)
+    return COMMANDS[args.command].run(args)

@@ -144,3 +144,9 @@ def test_bad_arguments_are_named(call, message):
 def test_a_chip_with_no_sparse_core_is_named():
     with pytest.raises(ValueError, match="v5e has no SparseCore"):
         trace_for_chip(every_kernel, *shapes(8, 128, 2), chip="v5e")
+
+
+def test_kernels_lower_with_64_bit_types_enabled():
+    with jax.enable_x64(True):
+        text = lower_for_chip(every_kernel, *shapes(64, 256, 3), chip="v7x").as_text()
+    assert re.findall(r'kernel_name = "(\w+)"', text) == NAMES

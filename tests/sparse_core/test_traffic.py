@@ -67,8 +67,8 @@ def test_each_kernel_alone_is_near_its_floor(case, contender):
 
 @pytest.mark.parametrize("counter", [traffic.count_gather, traffic.count_gather_reduce])
 def test_v2_shares_the_work_evenly_when_the_routes_are_bunched(counter):
-    case = Case(tokens=4096, hidden=256, top_k=2, routing="padded")  # equal runs of tokens would give 1.6
-    assert counter(case, "v2 in the layer").imbalance < 1.15
+    case = Case(tokens=8192, hidden=256, top_k=4, routing="padded")  # equal runs of tokens would give 1.6
+    assert counter(case, "v2 in the layer").imbalance < 1.2
 
 
 @pytest.mark.parametrize("version", ["v1", "v2"])

@@ -27,7 +27,8 @@ class BlockWrite:
         self.buffer, self.out, self.place, self.semaphore = buffer, out, place, semaphore
         height, width = buffer.shape
         self.first_row, self.first_piece = place[0] * height, place[1] * (width // TILE_COLUMNS)
-        self.first, end = rows or (0, height)
+        first, end = (0, height) if rows is None else rows
+        self.first: Index = first
         count = sub.least(out.shape[0] - self.first_row, end) - self.first
         self.pieces = sub.least(out.shape[1] // TILE_COLUMNS - self.first_piece, width // TILE_COLUMNS)
         self.is_whole = (count == height) & (self.pieces == width // TILE_COLUMNS)

@@ -36,6 +36,7 @@ def use_lowering(name: str) -> AbstractContextManager[None]:
     return _lowering(name)
 
 
+@jax.enable_x64(False)  # a SparseCore has no 64-bit integers, so Python's must trace as int32
 def launch(
     body: Callable[..., None],
     operands: Sequence[Array],
@@ -67,7 +68,7 @@ def launch(
 
     def on_subcore(*refs: Any) -> None:
         in_hbm, private = refs[: len(operands) + 1], refs[len(operands) + 1 :]
-        body(lax.axis_index(_AXES), *in_hbm, scratch_tree.unflatten(private))
+        body(lax.axis_index(_AXES), *in_hbm, jax.tree.unflatten(scratch_tree, private))
 
     if _lowering.value == "kernel":
         out_type = jax.ShapeDtypeStruct(

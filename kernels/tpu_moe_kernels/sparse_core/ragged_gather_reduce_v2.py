@@ -30,10 +30,12 @@ def plan(
     return ReducePlan.fit(chip, source, out_dtype, routes_shape, columns, stored, batch=batch, buffers=3)
 
 
-def _tile_costs(rows: Array) -> Array:
-    """In instructions for each vector: 6 to add a route, 2 to clear a token that has none, 3 to send one."""
-    routes_of_token = (routes.by_tile(rows, -1) >= 0).sum(axis=2, dtype=jnp.int32)
-    return (jnp.maximum(6 * routes_of_token, 2) + 3).sum(axis=1)
+def _tile_costs(plan: ReducePlan, rows: Array) -> Array:
+    """Roughly in instructions."""
+    vectors = plan.width // plan.chip.lanes
+    counts = (routes.by_tile(rows, -1) >= 0).sum(axis=2, dtype=jnp.int32)
+    adding_or_clearing = jnp.where(counts > 0, counts * (7 * vectors + 25), 2 * vectors)
+    return (adding_or_clearing + (3 * vectors + 15)).sum(axis=1) + routes.listing_cost(plan.chip, plan.top_k)
 
 
 def run(plan: ReducePlan, x: Array, rows: Array, weights: Array) -> Array:
@@ -56,7 +58,11 @@ def run(plan: ReducePlan, x: Array, rows: Array, weights: Array) -> Array:
 
     return launch(
         body,
-        (x, *flat_routes(rows, weights), routes.even_shares(_tile_costs(rows), plan.blocks, chip.subcores)),
+        (
+            x,
+            *flat_routes(rows, weights),
+            routes.even_shares(_tile_costs(plan, rows), plan.blocks, chip.subcores),
+        ),
         name="ragged_gather_reduce_v2",
         chip=chip,
         out_shape=plan.out_shape,

@@ -90,7 +90,7 @@ def _list_sources(plan: ByTokenPlan, scratch: _Scratch, first_tile: Index, count
 
     def last_of_each(_: Index, entries: Array) -> tuple[Array, Sequence[Array]]:
         source, ends = source_of(entries), entries + 1
-        is_last = source != jnp.where(ends == count, -1, source_of(ends))
+        is_last = source != lax.select(ends == count, source + 1, source_of(ends))
         return is_last, (source + first_tile * (TILE_TOKENS // plan.fields), ends)
 
     return routes.compact(count, plan.chip.lanes, (scratch.sources, scratch.route_ends), last_of_each)
@@ -150,16 +150,21 @@ def _body(
         pl.loop(0, 2)(free)
 
 
+def _tile_costs(plan: ByTokenPlan, tiled: Array) -> Array:
+    """Roughly in instructions, counting one for each vector that is sent."""
+    vectors = plan.width // plan.chip.lanes
+    counts = (tiled >= 0).reshape(len(tiled), -1, plan.fields * plan.top_k).sum(axis=2, dtype=jnp.int32)
+    splitting = jnp.where(counts > 0, 3 * plan.fields * vectors + 40, 0)
+    sending = counts * (vectors // plan.fields + 20)
+    return (splitting + sending).sum(axis=1) + routes.listing_cost(plan.chip, plan.top_k)
+
+
 def run(plan: ByTokenPlan, x: Array, rows: Array, num_rows: int) -> Array:
     """`rows` is int32[T, K], and names no row twice."""
     chip, fields = plan.chip, plan.fields
     dtype = x.dtype if fields == 1 else jnp.dtype(jnp.int32)
     tiled = routes.by_tile(rows, -1)
-
-    # Reading and splitting a word row costs about as much as sending eight rows, and scanning a tile K / 4.
-    routes_of_source = (tiled >= 0).reshape(len(tiled), -1, fields * plan.top_k).sum(axis=2, dtype=jnp.int32)
-    costs = (routes_of_source + jnp.where(routes_of_source > 0, 8, 0)).sum(axis=1) + pl.cdiv(plan.top_k, 4)
-    shares = routes.even_shares(costs, x.shape[1] // plan.width, chip.subcores)
+    shares = routes.even_shares(_tile_costs(plan, tiled), x.shape[1] // plan.width, chip.subcores)
 
     sources = pltpu.VMEM((plan.batch * TILE_TOKENS + GRANULE,), jnp.int32)
     scratch = _Scratch(

@@ -28,6 +28,11 @@ def tiles_in_batch(chip: Chip, tiles: int, top_k: int) -> int:
     return max(1, min(tiles, chip.vmem_bytes // 64 // (4 * TILE_TOKENS * top_k)))
 
 
+def listing_cost(chip: Chip, top_k: int) -> int:
+    """The instructions that it takes to load and scan a tile's routes, valid or not."""
+    return 18 * (TILE_TOKENS * top_k // chip.lanes) + 10
+
+
 def by_tile(per_route: Array, fill: int) -> Array:
     """`[T, K]` as `[tiles, TILE_TOKENS, K]`."""
     tokens, top_k = per_route.shape

@@ -86,8 +86,10 @@ def start_row(
 
     @pl.loop(0, pieces)
     def _(piece: Index) -> None:
-        ends = (ref.at[row, aligned(first + piece, TILE_COLUMNS)] for ref, row, first in (source, target))
-        pltpu.make_async_copy(*ends, semaphore).start()
+        read, written = (
+            ref.at[row, aligned(first + piece, TILE_COLUMNS)] for ref, row, first in (source, target)
+        )
+        pltpu.make_async_copy(read, written, semaphore).start()
 
 
 def wait_for(count: Index, source: Ref, target: Ref, semaphore: Ref) -> None:

@@ -9,11 +9,13 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from tpu_moe_kernels.operands import ScaledRows, Weight
+from tpu_moe_kernels.simulator import lower_for_chip, simulate
 from tpu_moe_kernels.tensor_core import layout
 from tpu_moe_kernels.tensor_core.chip import chip_info
 from tpu_moe_kernels.tensor_core.gmm import gmm, plan_gmm
 from tpu_moe_kernels.tensor_core.tiles import Tiles
 from tpu_moe_kernels.tensor_core.visits import plan_visits
+from tpu_moe_kernels.tpu import TpuBackend
 
 FP8 = jnp.float8_e4m3fn
 V5P, V6E, V7X = "TPU v5p", "TPU v6e", "TPU7x"
@@ -192,3 +194,37 @@ def test_a_view_that_starts_inside_a_register_and_a_scale_block():
     weight = replace(weight, first_column=96, width=96)
     lhs = jnp.asarray(rng.normal(size=(3, 160)))
     assert worst_row_error(run(lhs, (weight,), [1, 2]), expected(lhs, weight, matrices, [1, 2])) < 1e-6
+
+
+def test_only_the_chosen_layer_of_a_stack_is_converted_on_a_call():
+    rng = np.random.default_rng(6)
+    weight, matrices = make_weight(rng, "int4_group", 6, 64, 192)
+    weight = replace(weight, first_column=96, width=96, first_expert=jnp.int32(4))
+    lhs, sizes = jnp.asarray(rng.normal(size=(3, 64))), jnp.int32([1, 2])
+
+    def multiply(weight):
+        return TpuBackend(device_kind=V7X).gmm(lhs, (weight,), sizes, out_dtype=jnp.float32)
+
+    with simulate("v7x"):
+        out = np.asarray(jax.jit(multiply)(weight))
+    assert worst_row_error(out, expected(lhs, weight, matrices, [1, 2])) < 1e-6
+    program = lower_for_chip(multiply, weight, chip="v7x").as_text()
+    assert "tensor<2x64x96xi4>" in program
+    assert "tensor<6x64x96xi4>" not in program
+
+
+@pytest.mark.versions
+def test_devices_with_their_own_weights_and_the_same_rows_under_check_vma():
+    rng = np.random.default_rng(7)
+    weight, matrices = make_weight(rng, "fp8_block", 4, 128, 128)
+    lhs, sizes = jnp.asarray(rng.normal(size=(3, 128))), jnp.int32([1, 2])
+
+    def shard(weight):
+        return TpuBackend(device_kind=V7X).gmm(lhs, (weight,), sizes, out_dtype=jnp.float32)
+
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("expert",))
+    sharded = jax.shard_map(shard, mesh=mesh, in_specs=jax.P("expert"), out_specs=jax.P("expert"))
+    with simulate("v7x"):
+        out = np.asarray(jax.jit(sharded)(weight))
+    wanted = [expected(lhs, replace(weight, first_expert=first), matrices, [1, 2]) for first in (0, 2)]
+    assert worst_row_error(out, np.concatenate(wanted)) < 1e-6

@@ -9,6 +9,7 @@ Scaled rows are fp8, with a float32 scale for each 128 columns.
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from tpu_moe_kernels.operands import ROW_SCALE_WIDTH
@@ -25,13 +26,13 @@ def load_columns(ref: Ref, rows: object, start: int, stop: int, dtype: DTypeLike
     for column in range(start, stop, LANES):
         group, field = divmod(column // LANES, 32 // field_bits)
         words = ref[rows, group * LANES : (group + 1) * LANES] >> (field * field_bits)
-        strips.append(lax.bitcast_convert_type(words.astype(f"int{field_bits}"), dtype))
+        strips.append(pltpu.bitcast(words.astype(f"int{field_bits}"), dtype))
     return jnp.concatenate(strips, axis=1)[:, : stop - start]
 
 
 def pack_bfloat16(values: Array) -> Array:
     """float32 `[R, C]` as packed bfloat16, int32 `[R, C / 2]`. C is a multiple of 256."""
-    halves = lax.bitcast_convert_type(values.astype(jnp.bfloat16), jnp.int16).astype(jnp.int32)
+    halves = pltpu.bitcast(values.astype(jnp.bfloat16), jnp.int16).astype(jnp.int32)
     strips = [halves[:, column : column + LANES] for column in range(0, halves.shape[1], LANES)]
     words = [(low & 0xFFFF) | (high << 16) for low, high in zip(strips[::2], strips[1::2], strict=True)]
     return jnp.concatenate(words, axis=1)

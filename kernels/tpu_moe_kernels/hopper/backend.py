@@ -1,0 +1,176 @@
+"""`HopperBackend`, and which devices it serves.
+
+The kernel modules need JAX 0.11.2, so each is imported when it is first used. Packing needs none of them.
+"""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from tpu_moe_kernels.hopper import packing
+from tpu_moe_kernels.operands import Activation, RouterOptions, Rows, ScaledRows, SortedRoutes, Weight
+from tpu_moe_kernels.xla import XlaBackend
+
+OLDEST_JAX = (0, 11, 2)
+H100_SM_COUNT = 132
+INTERPRETED_SM_COUNT = 2
+MOST_EXPERTS = 4096  # on one device: the kernels keep a few counters for each in SMEM
+MOST_NORM_COLUMNS = 65536  # a row stays in one block's registers
+
+
+def unavailable_reason(device: Any) -> str | None:
+    """Why the kernels cannot run on a `jax.Device` or an `AbstractDevice`; None if they can."""
+    if isinstance(device, jax.Device):
+        is_hopper = getattr(device, "compute_capability", None) == "9.0"
+    else:
+        is_hopper = any(model in device.device_kind for model in ("H100", "H200", "H800", "H20"))
+    if not is_hopper:
+        return "not a Hopper GPU"
+    if jax.__version_info__ < OLDEST_JAX:
+        return f"the Hopper kernels need JAX 0.11.2 or later, and this is {jax.__version__}"
+    if importlib.util.find_spec("absl") is None:
+        return "Mosaic GPU needs absl-py, which tpu-moe[cuda] installs"
+    return None
+
+
+def backend_for(device: Any) -> "HopperBackend":
+    if device.platform == "cpu":
+        return HopperBackend(sm_count=INTERPRETED_SM_COUNT)
+    count = device.core_count if isinstance(device, jax.Device) else device.num_cores
+    return HopperBackend(sm_count=count or H100_SM_COUNT)
+
+
+def _check_limit(what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(f"{what} is {size}, and the Hopper kernels take at most {limit}; pass backend='xla'")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperBackend(XlaBackend):
+    name: ClassVar[str] = "hopper"
+    sm_count: int = H100_SM_COUNT
+
+    def refusal(self, operation: str, dtype: DTypeLike) -> str | None:
+        if "gmm" in operation and jnp.dtype(dtype) == jnp.float32:
+            return "Hopper's matrix units have no full float32 mode"
+        return None
+
+    def pack(self, weight: Weight) -> Weight:
+        return packing.pack(weight)
+
+    @staticmethod
+    def unpack(weight: Weight) -> Weight:
+        return packing.unpack(weight)
+
+    def route(
+        self, logits: Array, options: RouterOptions, bias: Array | None, valid: Array | None
+    ) -> tuple[Array, Array]:
+        from tpu_moe_kernels.hopper import route
+
+        _check_limit("the number of experts", logits.shape[1], MOST_EXPERTS)
+        self.report(route.NAME, "a warp for each token")
+        return route.route(logits, bias, valid, options=options)
+
+    def sort_routes(self, ids: Array, num_experts: int, expert_offset: Array | None) -> SortedRoutes:
+        from tpu_moe_kernels.hopper import sort_routes
+
+        _check_limit("the number of experts", num_experts, MOST_EXPERTS)
+        self.report(sort_routes.NAME, f"a counting sort of {ids.size} routes over {num_experts} experts")
+        return sort_routes.sort_routes(ids, expert_offset, num_experts=num_experts, sm_count=self.sm_count)
+
+    def gather(self, x: Array, indices: Array, start: Array, end: Array) -> Array:
+        from tpu_moe_kernels.hopper import ragged_gather
+
+        self.report(ragged_gather.NAME)
+        return ragged_gather.ragged_gather(x, indices, start, end)
+
+    def gather_reduce(self, x: Array, rows: Array, weights: Array, out_dtype: DTypeLike) -> Array:
+        return self._reduce(x, (rows, weights), top_k=rows.shape[1], out_dtype=jnp.dtype(out_dtype))
+
+    def sum_reduce(self, x: Array, factor: float | Array) -> Array:
+        factors = dict(factor=factor) if isinstance(factor, float) else dict(traced_factor=factor)
+        return self._reduce(x.reshape(-1, x.shape[2]), None, top_k=x.shape[1], out_dtype=x.dtype, **factors)
+
+    def _reduce(self, x: Array, routes: tuple[Array, Array] | None, **options: Any) -> Array:
+        from tpu_moe_kernels.hopper import ragged_gather_reduce
+
+        self.report(ragged_gather_reduce.NAME)
+        return ragged_gather_reduce.ragged_gather_reduce(x, routes, **options)
+
+    def gmm(
+        self,
+        lhs: Rows,
+        weights: tuple[Weight, ...],
+        group_sizes: Array,
+        *,
+        out_dtype: DTypeLike,
+        first_row: Array | None = None,
+        row_scale: Array | None = None,
+        activation: Activation | None = None,
+        routes: SortedRoutes | None = None,
+    ) -> Rows:
+        """With `routes`, the rows are gathered from `lhs` as they are read."""
+        from tpu_moe_kernels.hopper.gmm import kernel, plan
+
+        _check_limit("the number of experts", len(group_sizes), MOST_EXPERTS)
+        dtype, out_dtype = plan.row_dtype(lhs, weights), jnp.dtype(out_dtype)
+        weights = tuple(plan.readable_weight(weight, dtype, self.report) for weight in weights)
+        lhs, row_scale = plan.readable_rows(lhs, row_scale, weights, self.report)
+        first_row = None if first_row is None else first_row.reshape(1)
+        gather = None if routes is None else routes.route_of_row
+        inputs = kernel.Inputs(lhs, weights, group_sizes, first_row, row_scale, gather)
+
+        tiles = plan.choose_tiles(inputs, out_dtype, self.sm_count)
+        self.report(kernel.NAME, f"{tiles}{'' if routes is None else '; gathers its rows'}")
+        top_k = 1 if routes is None else routes.row_of_route.shape[1]
+        out = kernel.gmm(inputs, tiles=tiles, out_dtype=out_dtype, activation=activation, gather_divisor=top_k)
+        if isinstance(out, ScaledRows):
+            return ScaledRows(out.values[:, : weights[0].width], out.scale)
+        return out[:, : weights[0].width]
+
+    def gather_gmm(self, x: Rows, weights: tuple[Weight, ...], routes: SortedRoutes, **options: Any) -> Rows:
+        return self.gmm(x, weights, routes.group_sizes, routes=routes, **options)
+
+    def gmm_reduce(
+        self,
+        hidden: Rows,
+        weight: Weight,
+        routes: SortedRoutes,
+        route_weights: Array,
+        *,
+        row_dtype: DTypeLike,
+        out_dtype: DTypeLike,
+        row_scale: Array | None = None,
+    ) -> Array:
+        rows = self.gmm(hidden, (weight,), routes.group_sizes, out_dtype=row_dtype, row_scale=row_scale)
+        assert not isinstance(rows, ScaledRows)
+        return self.gather_reduce(rows, routes.row_of_route, route_weights, out_dtype)
+
+    def quantize_rows(self, x: Array) -> ScaledRows:
+        from tpu_moe_kernels.hopper import quantize_rows
+
+        self.report(quantize_rows.NAME)
+        return quantize_rows.quantize_rows(x)
+
+    def scatter_scaled(
+        self, x: Array, rows: Array, multipliers: Array | None, out: Array | None, out_dtype: DTypeLike
+    ) -> Array:
+        from tpu_moe_kernels.hopper import scatter_scaled
+
+        self.report(scatter_scaled.NAME)
+        options: dict[str, Any] = dict(out_dtype=jnp.dtype(out_dtype), sm_count=self.sm_count)
+        return scatter_scaled.scatter_scaled(x, rows, multipliers, out, **options)
+
+    def add_rmsnorm(
+        self, x: Array, residual: Array, weight: Array, eps: float, weight_offset: float
+    ) -> tuple[Array, Array]:
+        from tpu_moe_kernels.hopper import add_rmsnorm
+
+        _check_limit("the width of x", x.shape[1], MOST_NORM_COLUMNS)
+        self.report(add_rmsnorm.NAME)
+        return add_rmsnorm.add_rmsnorm(x, residual, weight, eps=eps, weight_offset=weight_offset)

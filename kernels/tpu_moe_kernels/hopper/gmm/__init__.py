@@ -1,0 +1,1 @@
+"""The grouped matmul. Start at `kernel.py`."""

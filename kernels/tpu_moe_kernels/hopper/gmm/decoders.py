@@ -1,0 +1,83 @@
+"""Turns packed codes into 16-bit floats in wgmma's register layout, exactly."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from tpu_moe_kernels.hopper import lanes, ptx
+from tpu_moe_kernels.hopper.lanes import Ref
+
+WORDS = lanes.row_per_warp(4)
+OPERAND_SHAPE = (64, 64)
+
+
+def _both_halves(bits: int) -> Array:
+    return jnp.uint32(bits * 0x10001)
+
+
+def nibbles(words: Array, code_dtype: Any, dtype: Any) -> tuple[Array, int]:
+    """A `[64, 64]` operand from 4-bit codes, and the constant by which every element is too large.
+
+    Each shift and mask serves two codes, one in each half of a word.
+    """
+    info = jnp.finfo(dtype)
+    if code_dtype == jnp.float4_e2m1fn:
+        # With its bits at the low end of the exponent, a code is a tiny float, a power of two too small.
+        tops = [words << jnp.uint32(12 - 4 * position) for position in range(4)]
+        drop = jnp.uint32(info.nexp - 2)
+        pairs = [(top & _both_halves(0x8000)) | ((top & _both_halves(0x7000)) >> drop) for top in tops]
+        return _as_operand(pairs, dtype) * jnp.asarray(2.0**-info.minexp, dtype), 0
+
+    # At 2**nmant a float's last place is worth one, so a code in the low bits is simply added.
+    base = (info.nmant + 1 - info.minexp) << info.nmant
+    pairs = [_insert_nibbles(words >> jnp.uint32(4 * position), base) for position in range(4)]
+    return _as_operand(pairs, dtype), 1 << info.nmant
+
+
+@ptx.with_twin(lambda words, base: words & _both_halves(15) | _both_halves(base))
+def _insert_nibbles(words: Array, base: int) -> Array:
+    """Mask and merge in one instruction, where the compiler would use two."""
+    return ptx.elementwise(f"lop3.b32 $0, $1, 0x000F000F, {base * 0x10001:#x}, 0xEA;", words, WORDS)
+
+
+def _as_operand_twin(pairs: Sequence[Array], dtype: Any) -> Array:
+    elements = lax.bitcast_convert_type(jnp.stack(pairs), dtype)
+    return jnp.einsum("puwgqve->wugvpqe", elements.reshape(2, 2, 4, 8, 4, 4, 2)).reshape(OPERAND_SHAPE)
+
+
+@ptx.with_twin(_as_operand_twin)
+def _as_operand(pairs: Sequence[Array], dtype: Any) -> Array:
+    """Renames registers: a thread's word w of `pairs[p]` is its register `4 * w + p` of the operand."""
+
+    @plgpu.inline_mgpu(
+        arg_types=([WORDS] * 4,),
+        return_type=plgpu.ShapeDtypeStruct(OPERAND_SHAPE, dtype, layout=plgpu.Layout.WGMMA),
+    )
+    def run(_: Any, arrays: Sequence[Any]) -> Any:
+        registers = iter([ptx.element(array, (0,) * array.registers.ndim, word) for word in range(4) for array in arrays])
+        return ptx.from_registers(lambda _: next(registers), OPERAND_SHAPE, plgpu.Layout.WGMMA, dtype)
+
+    return run(list(pairs))
+
+
+def bytes_(codes_ref: Ref, half: int, dtype: Any) -> Array:
+    """A `[64, 64]` operand from one half of `[64, 128]` int8 or fp8 codes."""
+    codes = plgpu.load(codes_ref, layout=plgpu.Layout.WGMMA)[:, half * 64 : (half + 1) * 64]
+    if codes.dtype == jnp.int8:
+        return codes.astype(dtype)
+    # Hopper converts fp8 to float16 only.
+    halves = codes.astype(jnp.float16)
+    return halves if dtype == jnp.float16 else halves.astype(jnp.float32).astype(dtype)
+
+
+def scale(values: Array, dtype: Any) -> Array:
+    if values.dtype == jnp.uint8:  # e8m0 is float32's exponent
+        values = lax.bitcast_convert_type(values.astype(jnp.uint32) << jnp.uint32(23), jnp.float32)
+    return values if values.dtype == dtype else values.astype(jnp.float32).astype(dtype)
+
+
+def integer(values: Array, offset: int, dtype: Any) -> Array:
+    return (values.astype(jnp.int32) + offset).astype(jnp.float32).astype(dtype)

@@ -1,0 +1,77 @@
+"""Moves whole blocks between registers and SMEM that is not tiled.
+
+`plgpu.load` and `ref[...] = ` would do, but Mosaic then searches for a tiling of the ref, which is slow
+and may fail. An index here has a scalar or a `pl.ds` for each axis, and is not checked.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+from tpu_moe_kernels.hopper import ptx
+from tpu_moe_kernels.hopper.compat import ref_type
+from tpu_moe_kernels.hopper.lanes import Ref
+from tpu_moe_kernels.hopper.ptx import Layout, Value
+
+Index = tuple[Any, ...]
+NO_SWIZZLE = 16
+
+
+def transforms(swizzle: int) -> tuple[Any, ...]:
+    return () if swizzle == NO_SWIZZLE else (plgpu.SwizzleTransform(swizzle),)
+
+
+def _starts(index: Index) -> list[Array]:
+    return [jnp.asarray(i.start if isinstance(i, pl.Slice) else i, jnp.int32) for i in index]
+
+
+def _window(memref: Value, index: Index, starts: Sequence[Any]) -> Value:
+    offsets = [arith.index_castui(ir.IndexType.get(), ptx.element(start, ())) for start in starts]
+    window = [mgpu.ds(o, i.size) if isinstance(i, pl.Slice) else o for o, i in zip(offsets, index, strict=True)]
+    return mgpu.memref_slice(memref, tuple(window))
+
+
+@ptx.with_twin(lambda ref, index, layout, swizzle=NO_SWIZZLE: ref[index])
+def read(ref: Ref, index: Index, layout: Layout, swizzle: int = NO_SWIZZLE) -> Array:
+    shape = tuple(i.size for i in index if isinstance(i, pl.Slice))
+
+    @plgpu.inline_mgpu(
+        arg_types=(ref_type(write=False, transforms=transforms(swizzle)), [ptx.SCALAR] * len(index)),
+        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout=layout),
+    )
+    def run(_: Any, memref: Value, starts: Sequence[Any]) -> Any:
+        return mgpu.FragmentedArray.load_untiled(
+            _window(memref, index, starts),
+            layout=layout.to_mgpu(),
+            swizzle=swizzle,
+            is_signed=mgpu.utils.is_signed(ref.dtype),
+            optimized=False,
+        )
+
+    return run(ref, _starts(index))
+
+
+def _write_twin(ref: Ref, index: Index, values: Array, swizzle: int = NO_SWIZZLE) -> None:
+    ref[index] = values.T
+
+
+@ptx.with_twin(_write_twin)
+def write_transposed(ref: Ref, index: Index, values: Array, swizzle: int = NO_SWIZZLE) -> None:
+    """`ref[index] = values.T`, for values in an accumulator's layout."""
+    ref_and_index = ref_type(write=True, transforms=transforms(swizzle)), [ptx.SCALAR] * len(index)
+
+    @plgpu.inline_mgpu(arg_types=(*ref_and_index, plgpu.Layout.WGMMA))
+    def run(_: Any, memref: Value, starts: Sequence[Any], source: Any) -> None:
+        if ref.dtype.itemsize == 4:  # `stmatrix` transposes only 16-bit pairs, so these go one by one
+            source = source.to_layout(mgpu.fragmented_array.WGMMA_LAYOUT_ACC_32BIT)
+        target = mgpu.memref_transpose(_window(memref, index, starts), (1, 0))
+        source.store_untiled(target, swizzle=swizzle, optimized=False)
+
+    run(ref, _starts(index), values)

@@ -11,12 +11,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from tpu_moe import checks
-from tpu_moe.checkpoints.families import family_of
-from tpu_moe.experts import Experts
-from tpu_moe.layer import Shared, fused_moe_gmm
+from tpu_moe.layer import AnyExperts, Shared, fused_moe_gmm
+from tpu_moe.parallel import Parallel, mesh
 from tpu_moe.projection import pick_layer
 from tpu_moe.routing import Routing, route
-from tpu_moe.shapes import LayerShape
 from tpu_moe_kernels.operands import RouterOptions, static
 from tpu_moe_kernels.xla import FP8
 
@@ -37,12 +35,13 @@ class MoeBlock:
     router: Array
     router_bias: Array | None
     choice_bias: Array | None
-    experts: Experts
-    shared: Experts | None
+    experts: AnyExperts
+    shared: AnyExperts | None
     shared_gate: Array | None
     options: RouterOptions = static()
     on_input: bool = static()
     shared_is_appended: bool = static()
+    parallel: Parallel | None = static()
     activation_dtype: Any = static()
 
     def __call__(self, x: ArrayLike, *, valid: ArrayLike | None = None, backend: str | None = None) -> Array:
@@ -58,10 +57,16 @@ class MoeBlock:
         if (dtype := self.dtype) not in (None, x.dtype):
             raise TypeError(
                 f"x is {x.dtype}, but the block's weights are {dtype}; "
-                f"cast x, or convert the weights once with block.astype(jnp.{x.dtype})"
+                f"cast x, or pass dtype=jnp.{x.dtype} to load_moe_block"
             )
         return fused_moe_gmm(
-            x, self.experts, routing, shared=shared, activation_dtype=self.activation_dtype, backend=backend
+            x,
+            self.experts,
+            routing,
+            shared=shared,
+            parallel=self.parallel,
+            activation_dtype=self.activation_dtype,
+            backend=backend,
         )
 
     @property
@@ -83,20 +88,24 @@ class MoeBlock:
             logits += self.router_bias
         options = vars(self.options)
         return route(
-            logits, **options, bias=self.choice_bias, valid=valid, on_input=self.on_input, backend=backend
+            logits,
+            **options,
+            bias=self.choice_bias,
+            valid=valid,
+            on_input=self.on_input,
+            parallel=self.parallel,
+            backend=backend,
         )
-
-    def astype(self, dtype: DTypeLike) -> "MoeBlock":
-        """With the experts' float weights in `dtype`, packed. The router stays as it is."""
-        shared = None if self.shared is None else self.shared.astype(dtype).pack()
-        return dataclasses.replace(self, experts=self.experts.astype(dtype).pack(), shared=shared)
 
     def layer(self, index: ArrayLike) -> "MoeBlock":
         """One of the blocks in `jax.tree.map(lambda *a: jnp.stack(a), *blocks)`; see `Experts.layer`."""
         experts = self.experts.layer(index)
-        small = pick_layer(dataclasses.replace(self, experts=None, shared=None), experts.layer_index)  # type: ignore[arg-type]
         shared = None if self.shared is None else self.shared.layer(index)
-        return dataclasses.replace(small, experts=experts, shared=shared)
+        small = {
+            name: getattr(self, name) for name in ("router", "router_bias", "choice_bias", "shared_gate")
+        }
+        picked = pick_layer(small, checks.index("index", index).clip(-len(self.router)))
+        return dataclasses.replace(self, **picked, experts=experts, shared=shared)
 
 
 def _project(x: Array, weight: Array) -> Array:
@@ -109,7 +118,9 @@ def load_moe_block(
     folder_or_repo_id: str | os.PathLike[str],
     layer: int,
     *,
+    parallel: Parallel | None = None,
     activation_dtype: DTypeLike | None = None,
+    dtype: DTypeLike | None = None,
     revision: str | None = None,
 ) -> MoeBlock:
     """The MoE block of one layer of a model, with its weights as they are stored, packed for this device.
@@ -118,43 +129,24 @@ def load_moe_block(
         folder_or_repo_id: A folder with config.json and safetensors files, or a model's id on the
             Hugging Face Hub. Only the files that hold the layer are downloaded.
         layer: Counted from 0, as in the tensors' names.
+        parallel: Places the block on a mesh. Each process reads only its own shards.
         activation_dtype: As in `fused_moe_gmm`. What the checkpoint declares of activations is ignored.
+        dtype: Converts the experts' float weights, which x must match. Quantised weights serve any x.
         revision: A branch, tag or commit on the Hub.
     """
     try:
-        from tpu_moe.checkpoints.files import Checkpoint
-        from tpu_moe.checkpoints.formats import decoder_of
-        from tpu_moe.checkpoints.layout import find_layout
-        from tpu_moe.checkpoints.reader import Reader
+        from tpu_moe.checkpoints import loader
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"load_moe_block needs {error.name}; install the extra tpu-moe[checkpoints]"
         ) from error
 
     layer = checks.count("layer", layer, at_least=0)
+    if parallel is not None:
+        parallel = mesh.checked(parallel)
     if activation_dtype is not None:
         activation_dtype = checks.dtype_in("activation_dtype", activation_dtype, [FP8])
-    checkpoint = Checkpoint(folder_or_repo_id, revision)
-    config = checkpoint.config
-    family, shape = family_of(config), LayerShape.from_config(config)
-    options = family.router_options(config, shape.top_k)
-    reader = Reader(decoder_of(checkpoint), family.activation(config), f"Layer {layer}")
-    layout = find_layout(checkpoint, family, shape, layer)
-
-    router, router_bias = reader.floats(layout.router)
-    # As one more expert, a shared one saves two matmul launches and a pass over the output.
-    experts, shared = layout.experts, layout.shared
-    if shared is not None and reader.are_alike(experts[0], shared):
-        experts, shared = [*experts, shared], None
-    return MoeBlock(
-        router=router,
-        router_bias=router_bias,
-        choice_bias=None if layout.choice_bias is None else reader.bias(layout.choice_bias),
-        experts=reader.experts(experts).pack(),
-        shared=None if shared is None else reader.experts([shared]).pack(),
-        shared_gate=None if layout.shared_gate is None else reader.floats(layout.shared_gate)[0],
-        options=options,
-        on_input=family.on_input,
-        shared_is_appended=shared is not layout.shared,
-        activation_dtype=activation_dtype,
-    )
+    if dtype is not None:
+        dtype = checks.dtype_in("dtype", dtype, checks.FLOAT_DTYPES)
+    with jax.set_mesh(None):  # under a mesh, every device would get every array
+        return loader.load(folder_or_repo_id, revision, layer, parallel, activation_dtype, dtype)

@@ -1,9 +1,11 @@
 """Reads experts into device arrays.
 
-One projection is stacked on the host at a time, and is freed once the device has it. The host therefore
-holds a third of the layer, or two thirds if NumPy must give a byte to each 4-bit value.
+NumPy gives a byte to each 4-bit value, and both the transfer and `pack` copy what they are given. So the
+experts go through those steps a few at a time, and are then written into their place on the device.
 """
 
+import functools
+import gc
 import math
 import os
 from collections.abc import Sequence
@@ -15,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from huggingface_hub.utils import tqdm
-from jax import Array
+from jax import Array, lax
 
 from tpu_moe.checkpoints.formats import Decoder, HostMatrix, decode
 from tpu_moe.checkpoints.layout import Expert
@@ -28,6 +30,8 @@ from tpu_moe_kernels.operands import Activation
 
 EVERYTHING = slice(None)
 PROGRESS_DELAY_SECONDS = 1.0
+PIECES = 8
+SMALL_STACK = 2**22  # values; so few are not worth splitting
 STRIP = 64  # a transpose in strips this wide stays in the cache
 
 HostProjection = tuple[HostMatrix, np.ndarray | None]
@@ -37,26 +41,35 @@ HostProjection = tuple[HostMatrix, np.ndarray | None]
 class Reader:
     decoder: Decoder
     activation: str | Activation
+    dtype: np.dtype | None  # for the experts' float weights
     title: str
 
-    def experts(self, experts: Sequence[Expert], columns: slice = EVERYTHING) -> Experts:
+    def experts(self, experts: Sequence[Expert], columns: slice = EVERYTHING, *, pack: bool) -> Experts:
         """These experts, cut to `columns` of their intermediate width. Only their shards are opened."""
         _fetch(experts)
+        first = experts[0]
+        step = max(-(-len(experts) // PIECES), SMALL_STACK // (first.down.inputs * first.down.outputs))
+        cuts = (EVERYTHING, columns), (EVERYTHING, columns), (columns, EVERYTHING)
+
+        def read(some: Sequence[Expert]) -> Experts:
+            (gate, gate_bias), (up, up_bias), (down, down_bias) = (
+                self._stack(linears, model, *cut, bar)
+                for linears, model, cut in zip(zip(*some, strict=True), first, cuts, strict=True)
+            )
+            biases = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
+            plain = Experts(gate, up, down, **biases, activation=self.activation)
+            plain = plain if self.dtype is None else plain.astype(self.dtype)
+            return jax.block_until_ready(plain.pack() if pack else plain)
+
         with tqdm(
             total=3 * len(experts), desc=self.title, unit="matrix", delay=PROGRESS_DELAY_SECONDS
         ) as bar:
-            gate, gate_bias = self._stack([expert.gate for expert in experts], EVERYTHING, columns, bar)
-            up, up_bias = self._stack([expert.up for expert in experts], EVERYTHING, columns, bar)
-            down, down_bias = self._stack([expert.down for expert in experts], columns, EVERYTHING, bar)
-        return Experts(
-            gate,
-            up,
-            down,
-            gate_bias=gate_bias,
-            up_bias=up_bias,
-            down_bias=down_bias,
-            activation=self.activation,
-        )
+            whole = read(experts[:step])
+            if step < len(experts):
+                whole = _with_room(whole, len(experts))
+            for start in range(step, len(experts), step):
+                whole = jax.block_until_ready(_insert(whole, read(experts[start : start + step]), start))
+        return whole
 
     def column_block(self, expert: Expert) -> int | None:
         """What a cut of the intermediate width must start at a multiple of; None if it cannot be cut."""
@@ -89,26 +102,38 @@ class Reader:
         return _cut(matrix, rows, columns), None if bias is None else bias[columns]
 
     def _stack(
-        self, linears: list[Linear], rows: slice, columns: slice, bar: Any
+        self, linears: Sequence[Linear], model: Linear, rows: slice, columns: slice, bar: Any
     ) -> tuple[Matrix, Array | None]:
-        form = _form(self._host(linears[0], rows, columns))
+        form = _form(self._host(model, rows, columns))
         stacks = [np.empty((len(linears), *shape), dtype) for shape, dtype in form[1]]
 
         def fill(expert: int) -> None:
             projection = self._host(linears[expert], rows, columns)
             if _form(projection) != form:
                 raise ValueError(
-                    f"{linears[expert].name} differs from {linears[0].name} in dtype, quantisation or bias; "
+                    f"{linears[expert].name} differs from {model.name} in dtype, quantisation or bias; "
                     "load a release whose experts are all stored alike"
                 )
             for stack, array in zip(stacks, jax.tree.leaves(projection), strict=True):
                 _copy(stack[expert, ...], array)
 
         # Each thread holds an unpacked expert, so a few large experts get few threads.
-        with ThreadPoolExecutor(max(1, min(len(linears) // 16, os.cpu_count() or 1))) as pool:
+        with ThreadPoolExecutor(max(1, min(len(linears) // 2, os.cpu_count() or 1))) as pool:
             for _ in pool.map(fill, range(len(linears))):
                 bar.update()
-        return jax.tree.unflatten(form[0], jax.block_until_ready(jax.device_put(stacks)))
+        arrays = jax.block_until_ready(jax.device_put(stacks))
+        gc.collect(0)  # JAX lets go of a transferred array only when the collector runs
+        return jax.tree.unflatten(form[0], arrays)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _with_room(piece: Experts, num_experts: int) -> Experts:
+    return jax.tree.map(lambda a: jnp.pad(a, [(0, num_experts - len(a))] + [(0, 0)] * (a.ndim - 1)), piece)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _insert(whole: Experts, piece: Experts, start: int) -> Experts:
+    return jax.tree.map(lambda a, part: lax.dynamic_update_slice_in_dim(a, part, start, 0), whole, piece)
 
 
 def _fetch(experts: Sequence[Expert]) -> None:

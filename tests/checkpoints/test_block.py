@@ -1,0 +1,150 @@
+"""What a loaded block does, and the forms that its files may take."""
+
+import functools
+import json
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tpu_moe
+from tests.checkpoints import tiny
+from tpu_moe.checkpoints import reader
+from tpu_moe.reference import relative_error
+
+X = tiny.tokens()
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize(("shared", "is_appended"), [(None, False), (tiny.I, True), (48, False)])
+def test_block_matches_the_reference(tmp_path, shared, is_appended):
+    tensors = tiny.layer(shared=shared)
+    block = tpu_moe.load_moe_block(tiny.save(tmp_path, tensors, tiny.with_shared(shared or 0)), 0)
+    assert block.shared_is_appended == is_appended
+    assert block.experts.num_experts == tiny.E + is_appended
+
+    valid = np.arange(9) % 4 > 0
+    padded = np.where(valid[:, None], X, np.nan).reshape(3, 3, -1)
+    y = jax.jit(lambda block, x: block(x, valid=valid.reshape(3, 3)))(block, padded)
+    assert y.shape == padded.shape
+    assert relative_error(y.reshape(9, -1), valid[:, None] * tiny.expected_output(tensors, X)) < 1e-5
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("form", tiny.FORMS)
+def test_a_layer_read_in_pieces_is_the_same(tmp_path, monkeypatch, form):
+    linear, settings = tiny.FORMS[form]
+    config = tiny.with_shared(tiny.I) | {"quantization_config": settings}
+    whole = tpu_moe.load_moe_block(tiny.save(tmp_path, tiny.layer(linear=linear, shared=tiny.I), config), 0)
+    monkeypatch.setattr(reader, "SMALL_STACK", 0)
+    monkeypatch.setattr(reader, "PIECES", 3)  # the last is shorter
+    jax.tree.map(np.testing.assert_array_equal, tpu_moe.load_moe_block(tmp_path, 0), whole)
+
+
+def test_stacked_blocks_run_in_a_scan(tmp_path):
+    tensors = tiny.layer(0, shared=48) | tiny.layer(1, shared=48)
+    tiny.save(tmp_path, tensors, tiny.with_shared(48))
+    stack = jax.tree.map(lambda *a: jnp.stack(a), *(tpu_moe.load_moe_block(tmp_path, i) for i in (0, 1)))
+    _, outputs = jax.lax.scan(lambda _, i: (None, stack.layer(i)(X)), None, jnp.arange(2))
+    for number, y in enumerate(outputs):
+        assert relative_error(y, tiny.expected_output(tensors, X, number)) < 1e-5
+    with pytest.raises(ValueError, match=r"stack of 2 layers; pick one with block\.layer"):
+        stack(X)
+
+
+def test_weights_keep_their_dtype_until_converted(tmp_path):
+    tensors = {name: a.astype(jnp.bfloat16) for name, a in tiny.layer().items()}
+    block = tpu_moe.load_moe_block(tiny.save(tmp_path, tensors), 0)
+    assert block.dtype == jnp.bfloat16
+    with pytest.raises(TypeError, match=r"pass dtype=jnp\.float32 to load_moe_block"):
+        block(X)
+    with pytest.raises(ValueError, match=r"x has shape \(9, 8\)"):
+        block(X[:, :8])
+    expected = tiny.expected_output({name: a.astype(np.float32) for name, a in tensors.items()}, X)
+    assert relative_error(tpu_moe.load_moe_block(tmp_path, 0, dtype=jnp.float32)(X), expected) < 1e-5
+
+
+def test_activations_are_quantised_only_on_request(tmp_path):
+    tiny.save(tmp_path, tiny.layer(linear=tiny.fp8_blocks), tiny.CONFIG | {"quantization_config": tiny.FP8})
+    outputs = []
+    for dtype, tolerance in (None, 1e-5), (jnp.float8_e4m3fn, 2e-2):
+        block = tpu_moe.load_moe_block(tmp_path, 0, activation_dtype=dtype)
+        expected = tpu_moe.reference.fused_moe_gmm(X, block.experts, block.route(X), activation_dtype=dtype)
+        outputs.append(block(X))
+        assert relative_error(outputs[-1], expected) < tolerance
+    assert relative_error(*outputs) > 1e-2
+
+
+def test_a_float_shared_expert_stays_beside_quantised_ones(tmp_path):
+    tensors = tiny.layer(linear=tiny.gptq, shared=tiny.I, shared_linear=tiny.floats)
+    config = tiny.with_shared(tiny.I) | {"quantization_config": tiny.GPTQ}
+    block = tpu_moe.load_moe_block(tiny.save(tmp_path, tensors, config), 0)
+    assert block.experts.up.values.dtype == jnp.int4
+    np.testing.assert_array_equal(
+        block.shared.up[0].T, tensors["model.layers.0.mlp.shared_expert.up_proj.weight"]
+    )
+
+
+def test_a_gptq_zero_point_of_zero_leaves_its_neighbour_alone(tmp_path):
+    def linear(rng, outputs, inputs):
+        parts = tiny.gptq(rng, outputs, inputs)
+        parts["qzeros"][:] = 0x79305081 - 0x11111111
+        return parts
+
+    config = tiny.CONFIG | {"quantization_config": tiny.GPTQ | {"sym": False}}
+    block = tpu_moe.load_moe_block(tiny.save(tmp_path, tiny.layer(linear=linear), config), 0)
+    assert np.asarray(block.experts.up.zero_point)[0, 0, :8].astype(int).tolist() == [1, 8, 0, 5, 0, 3, 9, 7]
+
+
+PRETTY = json.dumps(tiny.CONFIG, indent=2)
+CONFIG_FILES = {
+    "crlf": PRETTY.replace("\n", "\r\n").encode(),
+    "byte-order mark": PRETTY.encode("utf-8-sig"),
+    "utf-16": PRETTY.encode("utf-16"),
+    "extra keys": json.dumps(tiny.CONFIG | {"n_group": 3, "note": "é", "quantization_config": None}).encode(),
+    "nested": json.dumps({"model_type": "vl", "hidden_size": 8, "text_config": tiny.CONFIG}).encode(),
+    "nested nulls": json.dumps(tiny.CONFIG | {"text_config": {"norm_topk_prob": None}}).encode(),
+}
+
+
+@pytest.mark.parametrize("variant", CONFIG_FILES)
+def test_config_variants_load_the_same(tmp_path, variant):
+    tensors = tiny.layer()
+    (tiny.save(tmp_path, tensors) / "config.json").write_bytes(CONFIG_FILES[variant])
+    assert relative_error(tpu_moe.load_moe_block(tmp_path, 0)(X), tiny.expected_output(tensors, X)) < 1e-5
+
+
+@pytest.mark.parametrize("prefix", ["model.language_model.", "language_model.model.", ""])
+def test_only_the_text_model_is_read(tmp_path, prefix):
+    tensors = tiny.layer(1)
+    stored = {name.replace("model.", prefix, 1): array for name, array in tensors.items()}
+    for other in "mtp.", "vision_model.model.":
+        stored |= {name.replace("model.", other, 1): -array for name, array in tensors.items()}
+    block = tpu_moe.load_moe_block(tiny.save(tmp_path, stored | tiny.layer(11)), 1)
+    assert relative_error(block(X), tiny.expected_output(tensors, X, 1)) < 1e-5
+
+
+def test_only_a_long_load_shows_progress(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(reader, "tqdm", functools.partial(reader.tqdm, mininterval=0))
+    tiny.save(tmp_path, tiny.layer())
+    monkeypatch.setattr(reader, "PROGRESS_DELAY_SECONDS", 3600)
+    tpu_moe.load_moe_block(tmp_path, 0)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(reader, "PROGRESS_DELAY_SECONDS", 0)
+    tpu_moe.load_moe_block(tmp_path, 0)
+    assert "Layer 0: 100%" in capsys.readouterr().err
+
+
+def test_the_package_imports_without_the_extra():
+    program = """
+import sys
+sys.path[:0] = sys.argv[1:]
+sys.modules.update(safetensors=None, huggingface_hub=None)
+import tpu_moe
+tpu_moe.load_moe_block(".", 0)
+"""
+    result = subprocess.run([sys.executable, "-c", program, *sys.path], capture_output=True, text=True)
+    assert result.stderr.endswith("needs huggingface_hub; install the extra tpu-moe[checkpoints]\n")

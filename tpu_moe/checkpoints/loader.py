@@ -1,0 +1,67 @@
+"""The steps of `load_moe_block`: config, family, layout, and only then the weights."""
+
+import os
+from typing import Any
+
+from tpu_moe.checkpoints.block import MoeBlock
+from tpu_moe.checkpoints.families import family_of
+from tpu_moe.checkpoints.files import Checkpoint
+from tpu_moe.checkpoints.formats import decoder_of
+from tpu_moe.checkpoints.layout import Expert, find_layout
+from tpu_moe.checkpoints.reader import Reader
+from tpu_moe.layer import AnyExperts
+from tpu_moe.parallel import Parallel, place_from
+from tpu_moe.shapes import LayerShape
+
+
+def load(
+    source: str | os.PathLike[str],
+    revision: str | None,
+    layer: int,
+    parallel: Parallel | None,
+    activation_dtype: Any,
+    dtype: Any,
+) -> MoeBlock:
+    checkpoint = Checkpoint(source, revision)
+    config = checkpoint.config
+    family, shape = family_of(config), LayerShape.from_config(config)
+    options = family.router_options(config, shape.top_k)
+    reader = Reader(decoder_of(checkpoint), family.activation(config), dtype, f"Layer {layer}")
+    layout = find_layout(checkpoint, family, shape, layer)
+
+    router, router_bias = reader.floats(layout.router)
+    small = {
+        "router": router,
+        "router_bias": router_bias,
+        "choice_bias": None if layout.choice_bias is None else reader.bias(layout.choice_bias),
+        "shared_gate": None if layout.shared_gate is None else reader.floats(layout.shared_gate)[0],
+    }
+
+    def read(experts: list[Expert], *, shared: bool) -> AnyExperts:
+        if parallel is None:
+            return reader.experts(experts, pack=True)
+        return place_from(
+            lambda ids, columns: reader.experts(experts[ids], columns, pack=False),
+            parallel,
+            num_experts=len(experts),
+            intermediate_size=experts[0].down.inputs,
+            column_block=reader.column_block(experts[0]) if parallel.tensor_axes else None,
+            shared=shared,
+            activation_dtype=activation_dtype,
+        )
+
+    # As one more expert, a shared one saves two matmul launches and a pass over the output.
+    # On a mesh it would give one shard all of its work.
+    routed, shared = layout.experts, layout.shared
+    if parallel is None and shared is not None and reader.are_alike(routed[0], shared):
+        routed, shared = [*routed, shared], None
+    return MoeBlock(
+        **(small if parallel is None else parallel.replicate(small)),  # type: ignore[arg-type]
+        experts=read(routed, shared=False),
+        shared=None if shared is None else read([shared], shared=True),
+        options=options,
+        on_input=family.on_input,
+        shared_is_appended=shared is not layout.shared,
+        parallel=parallel,
+        activation_dtype=activation_dtype,
+    )

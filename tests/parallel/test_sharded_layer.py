@@ -6,6 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import tpu_moe
@@ -270,3 +273,33 @@ def test_the_same_bits_on_every_run():
         as_floats(fused_moe_gmm(x, routing=routing, parallel=parallel, **weights)).tobytes() for _ in range(5)
     }
     assert len(runs) == 1
+
+
+def test_a_mesh_with_auto_and_explicit_axes():
+    x, experts, routing = random_layer(13, "float32", tokens=16, hidden=8, intermediate=8)
+    mesh = make_mesh({"d": 2, "e": 4}).update(axis_types=(AxisType.Explicit, AxisType.Auto))
+    parallel = tpu_moe.Parallel(mesh, token_axis=("d", "e"), expert_axis="e")
+    y = fused_moe_gmm(split(parallel, x), place(experts, parallel), routing, parallel=parallel)
+    assert y.sharding.is_equivalent_to(parallel.sharding(("d", "e")), 2)
+    assert_close(y, reference.fused_moe_gmm(x, experts, routing), "float32")
+
+
+@slow
+@settings(max_examples=12)
+@given(
+    name=st.sampled_from(list(SHARDINGS)),
+    sizes=st.tuples(st.integers(3, 40), st.integers(1, 20), st.integers(1, 40), st.integers(3, 20)),
+    block_shape=st.none() | st.tuples(st.integers(1, 12), st.integers(1, 12)),
+    chunk_tokens=st.none() | st.integers(1, 20),
+    flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+)
+def test_any_sizes_blocks_and_chunks(name, sizes, block_shape, chunk_tokens, flags):
+    explicit, reduce, is_placed = flags
+    x, experts, routing, shared = awkward_layer(14, "float32", *sizes)
+    experts = experts if block_shape is None else experts.quantize("int8", block_shape, zero_point=True)
+    parallel = spread(name, explicit, chunk_tokens=chunk_tokens, reduce=reduce)
+    y = fused_moe_gmm(
+        x, place(experts, parallel) if is_placed else experts, routing, shared=shared, parallel=parallel
+    )
+    expected = reference.fused_moe_gmm(x, experts, routing, shared=shared)
+    assert_close(y if reduce else as_floats(y).sum(axis=0), expected, "float32")

@@ -1,0 +1,163 @@
+"""Times the layer as a model pays for it. `python -m tpu_moe bench` and `benchmarks/` share this."""
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from tpu_moe import reference
+from tpu_moe.experts import Experts
+from tpu_moe.layer import fused_moe_gmm
+from tpu_moe.routing import Routing, route
+from tpu_moe.shapes import LayerShape
+
+BURST_SECONDS = 0.01  # a GPU slows under sustained load, so bursts are short and of like length
+BURSTS = 5
+
+
+class Chain:
+    """One program that calls `function(*fixed, varying)` for each of `rotating`, one after another.
+
+    Its time includes the gaps between launches, but not the host's time to call a jitted function.
+    Building it compiles it, and needs only the arguments' shapes.
+    """
+
+    def __init__(self, function: Callable[..., Any], fixed: Sequence[Any], rotating: Sequence[Any]) -> None:
+        def program(_: Any, fixed: Sequence[Any], rotating: Sequence[Any]) -> list[Any]:
+            outputs: list[Any] = []
+            for varying in rotating:
+                varying, outputs = lax.optimization_barrier((varying, outputs))
+                outputs.append(function(*fixed, varying))
+            return outputs
+
+        # Each run writes over the outputs of the last, so that XLA can replay one CUDA graph.
+        self._output_types = jax.eval_shape(program, None, fixed, rotating)
+        jitted = jax.jit(program, donate_argnums=0, keep_unused=True)
+        self._program = jitted.lower(self._output_types, fixed, rotating).compile()
+
+    def measure(self, fixed: Sequence[Any], rotating: Sequence[Any]) -> tuple[float, Any]:
+        """The median seconds for one call, and the first call's result."""
+        outputs = jax.tree.map(lambda t: jax.device_put(np.zeros(t.shape, t.dtype)), self._output_types)
+
+        def burst(runs: int) -> float:
+            nonlocal outputs
+            start = time.perf_counter()
+            for _ in range(runs):
+                outputs = self._program(outputs, fixed, rotating)
+            jax.block_until_ready(outputs)
+            return (time.perf_counter() - start) / runs
+
+        burst(2)
+        runs = math.ceil(BURST_SECONDS / burst(1))
+        return statistics.median(burst(runs) for _ in range(BURSTS)) / len(outputs), outputs[0]
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float
+    flops: float
+    fp8_flops: float
+
+
+H100 = Ceilings(bytes_per_second=3.2e12, flops=794e12, fp8_flops=1430e12)
+"""The best rates measured on an H100 80GB HBM3, in short bursts."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A layer, from router logits to output, with softmax top-k and random data."""
+
+    shape: LayerShape
+    dtype: Any = jnp.bfloat16
+    format: str | None = None  # of `Experts.quantize`
+    activation_dtype: Any = None
+    shards: int = 1  # it is the first of this many expert shards
+    skew: float = 0.0  # an expert's popularity falls as `rank ** -skew`
+
+    @property
+    def local_experts(self) -> int:
+        return self.shape.num_experts // self.shards
+
+    def random_experts(self) -> Experts:
+        """Made and quantised one at a time. Call it under `jax.jit`, or `jax.eval_shape` for the shapes."""
+        hidden, inner = self.shape.hidden, self.shape.intermediate
+
+        def one_expert(key: Array) -> Experts:
+            sizes = (hidden, inner), (hidden, inner), (inner, hidden)
+            gate, up, down = (
+                jax.random.normal(key, (1, *size), self.dtype) * size[0] ** -0.5
+                for key, size in zip(jax.random.split(key, 3), sizes, strict=True)
+            )
+            experts = Experts(gate, up, down)
+            experts = experts.pack() if self.format is None else experts.quantize(self.format)
+            return jax.tree.map(lambda a: a[0], experts)
+
+        return lax.map(one_expert, jax.random.split(jax.random.key(0), self.local_experts))
+
+    def random_inputs(self, tokens: int) -> tuple[Array, list[Array]]:
+        """`x` and several sets of logits. The last token is the same for every count, and visits expert 0."""
+        rng = np.random.default_rng(tokens)
+        x = rng.standard_normal((tokens, self.shape.hidden), np.float32)
+        logits = rng.gumbel(size=(16 if tokens <= 16 else 2, tokens, self.shape.num_experts)).astype(
+            np.float32
+        )
+        logits -= self.skew * np.log1p(np.arange(self.shape.num_experts, dtype=np.float32))
+        x[-1], logits[0, -1] = self._last_token
+        return jnp.asarray(x.astype(self.dtype)), [jnp.asarray(one) for one in logits]
+
+    @functools.cached_property
+    def _last_token(self) -> tuple[np.ndarray, np.ndarray]:
+        rng = np.random.default_rng(0)
+        x, logits = (
+            rng.standard_normal(size, np.float32) for size in (self.shape.hidden, self.shape.num_experts)
+        )
+        logits[0] = logits.max() + 0.5
+        return x.astype(self.dtype), logits
+
+    def layer(self, x: Array, experts: Experts, logits: Array, backend: str | None = None) -> Array:
+        routing = route(logits, self.shape.top_k, backend=backend)
+        return fused_moe_gmm(x, experts, routing, activation_dtype=self.activation_dtype, backend=backend)
+
+    def last_row_reference(self, experts: Experts) -> Callable[[], np.ndarray]:
+        """What computes the reference's result for the last token. It keeps only that token's experts."""
+        x, logits = self._last_token
+        ids, weights = (
+            np.asarray(a) for a in jax.tree.leaves(reference.route(logits[None], self.shape.top_k))
+        )
+        is_local = ids < self.local_experts
+        visited = jax.tree.map(lambda a: a[ids[is_local]], experts)
+        routing = Routing(np.arange(is_local.sum())[None], weights[is_local][None])
+        return lambda: reference.fused_moe_gmm(
+            x[None], visited, routing, activation_dtype=self.activation_dtype
+        )[0]
+
+    @property
+    def tolerance(self) -> float:
+        return reference.TOLERANCES[jnp.dtype(self.activation_dtype or self.dtype).name]
+
+    def floor_seconds(self, tokens: int, weight_bytes: int, ceilings: Ceilings) -> float:
+        """The larger of the time to move the active weights, x, y and the logits, and to multiply.
+
+        It assumes uniform routing.
+        """
+        hidden, inner, count, top_k = (
+            self.shape.hidden,
+            self.shape.intermediate,
+            self.shape.num_experts,
+            self.shape.top_k,
+        )
+        active_share = 1 - (1 - top_k / count) ** tokens
+        moved = active_share * weight_bytes + tokens * (
+            2 * hidden * jnp.dtype(self.dtype).itemsize + 4 * count
+        )
+        work = 6 * hidden * inner * tokens * top_k / self.shards
+        rate = ceilings.flops if self.activation_dtype is None else ceilings.fp8_flops
+        return max(moved / ceilings.bytes_per_second, work / rate)

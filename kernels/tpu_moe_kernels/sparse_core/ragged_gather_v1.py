@@ -53,6 +53,10 @@ class GatherPlan:
     def blocks(self) -> int:
         return self.columns // self.width
 
+    @property
+    def out_shape(self) -> tuple[int, int]:
+        return stored_rows(self.rows, self.dtype), self.columns
+
     def locate(self, cell: Index) -> tuple[Index, Index]:
         """The chunk and the column block of a cell."""
         chunk = sub.divide(cell, self.blocks)
@@ -150,7 +154,7 @@ def run(plan: GatherPlan, x: Array, indices: Array, bounds: Array) -> Array:
         (x, indices, bounds),
         name="ragged_gather_v1",
         chip=chip,
-        out_shape=(stored_rows(plan.rows, x.dtype), plan.columns),
+        out_shape=plan.out_shape,
         out_dtype=x.dtype,
         scratch=CellMover.scratch(plan),
     )

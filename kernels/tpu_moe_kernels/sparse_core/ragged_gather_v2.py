@@ -16,7 +16,7 @@ from jax.experimental.pallas import tpu as pltpu
 from tpu_moe_kernels.sparse_core import subcore as sub
 from tpu_moe_kernels.sparse_core.compat import pipeline
 from tpu_moe_kernels.sparse_core.core_map_helper import launch
-from tpu_moe_kernels.sparse_core.layout import per_word, stored_rows
+from tpu_moe_kernels.sparse_core.layout import per_word
 from tpu_moe_kernels.sparse_core.ragged_gather_v1 import CellMover, GatherPlan, interleave
 from tpu_moe_kernels.sparse_core.subcore import Index, Ref
 from tpu_moe_kernels.sparse_core.tiling import GRANULE, Chip
@@ -106,7 +106,7 @@ def run(plan: GatherPlan, x: Array, indices: Array, bounds: Array) -> Array:
         (x, indices, bounds),
         name="ragged_gather_v2",
         chip=chip,
-        out_shape=(stored_rows(plan.rows, x.dtype), plan.columns),
+        out_shape=plan.out_shape,
         out_dtype=x.dtype,
         scratch=(CellMover.scratch(plan), pltpu.VMEM((_INDEX_WORDS,), jnp.int32)),
     )

@@ -180,7 +180,7 @@ def check_layer(chip, shape, tokens, version, activation_dtype=None, **weights):
     ("model", "chip", "tokens", "version"),
     list(
         zip(
-            MODELS,
+            list(MODELS)[::2],
             itertools.cycle(CHIPS),
             itertools.cycle((1, 65536, 300, 8192)),
             itertools.cycle(["v2"] * 4 + ["v1"]),

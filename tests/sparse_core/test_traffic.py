@@ -114,5 +114,13 @@ def test_v2_does_less_than_the_peers(counter):
         assert max(getattr(count, measure) for count in ours) < min(
             getattr(count, measure) for count in peers
         )
-    if counter is traffic.count_gather_reduce:  # the peers' gathers are even because they pad
-        assert max(count.imbalance for count in ours) <= min(count.imbalance for count in peers)
+
+
+@pytest.mark.peers
+def test_v2_shares_bunched_routes_more_evenly_than_the_peers():
+    case = Case(tokens=2048, routing="padded")
+    ours, *peers = (
+        traffic.count_gather_reduce(case, contender).imbalance
+        for contender in ("v2 in the layer", "tpu-inference", "tokamax")
+    )
+    assert ours < min(peers)

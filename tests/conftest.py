@@ -59,29 +59,32 @@ def target(request):
 
 @pytest.hookimpl(tryfirst=True)  # before -m reads the markers
 def pytest_collection_modifyitems(config, items):
-    items[:] = [item for item in items if _is_in_sample(item, config.getoption("whole_grid"))]
+    kept, dropped = [], []
     for item in items:
-        target = _target_of(item)
-        if target is not None and target.emulated and item.get_closest_marker("extra"):
-            item.add_marker(pytest.mark.slow)
+        target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
+        runs = not isinstance(target, Target) or _sample(item, target, config.getoption("whole_grid"))
+        (kept if runs else dropped).append(item)
+    items[:] = kept
+    config.hook.pytest_deselected(items=dropped)
 
 
-def _target_of(item):
-    target = item.callspec.params.get("target") if hasattr(item, "callspec") else None
-    return target if isinstance(target, Target) else None
-
-
-def _is_in_sample(item, whole_grid):
-    target = _target_of(item)
-    if target is None:
-        return True
-    if item.get_closest_marker("large"):
+def _sample(item, target, whole_grid):
+    """Whether a shared test runs on this target. Marks it as slow or version-sensitive there."""
+    marker = item.get_closest_marker
+    if marker("large"):
         return target.hardware is not None
-    if whole_grid or target.backend != "hopper":
-        return True
-    if target.emulated:
-        return item.get_closest_marker("interpreted") is not None
-    return item.get_closest_marker("extra") is None
+    if target.backend == "hopper" and marker("extra") and not whole_grid:
+        return False
+    if target.backend == "tpu" and target.emulated and marker("extra"):
+        item.add_marker("slow")
+    if target.backend == "hopper" and target.emulated:
+        if not marker("on_interpreter"):
+            item.add_marker("slow")
+        if marker("on_interpreter") or marker("decodes_weights"):
+            item.add_marker("versions")
+        # Decoded weights reach wgmma from registers, which the older interpreter lacks.
+        return jax.__version_info__ >= (0, 12) or not marker("decodes_weights")
+    return True
 
 
 def pytest_runtest_setup(item):

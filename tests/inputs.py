@@ -67,7 +67,7 @@ def sample(cases, on_kernels, interpreted=0):
     return [
         pytest.param(
             *(case if isinstance(case, tuple) else (case,)),
-            marks=[pytest.mark.extra] * (i >= on_kernels) + [pytest.mark.interpreted] * (i < interpreted),
+            marks=[pytest.mark.extra] * (i >= on_kernels) + [pytest.mark.on_interpreter] * (i < interpreted),
         )
         for i, case in enumerate(cases)
     ]

@@ -147,6 +147,13 @@ def test_the_error_names_the_argument_and_the_fix(call, message):
         call()
 
 
+@pytest.mark.versions
+def test_an_explicitly_sharded_input_asks_for_parallel():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("data",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match=r"x is sharded as .*data.*pass parallel="):
+        layer(x=jax.device_put(X[:4], jax.P("data")), ids=IDS[:4])
+
+
 def test_more_routes_than_int32_can_number_are_refused():
     ids, x = jax.ShapeDtypeStruct((2**29, 4), jnp.int32), jax.ShapeDtypeStruct((2**29, 8), jnp.float32)
     with pytest.raises(ValueError, match=r"routing\.ids holds 2147483648 routes.*split the batch"):

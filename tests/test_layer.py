@@ -15,7 +15,7 @@ from tpu_moe import Experts, activations, fused_moe_gmm, reference
 
 
 @pytest.mark.every_chip
-@pytest.mark.interpreted
+@pytest.mark.on_interpreter
 @pytest.mark.versions
 def test_layer(target):
     target.check(fused_moe_gmm, *random_layer(0, target.dtype))
@@ -111,6 +111,7 @@ def test_fused_weights_are_read_in_place(target):
         assert "weight_copy" not in tpu_moe.explain(x, fused, routing)
 
 
+@pytest.mark.decodes_weights
 @pytest.mark.parametrize("format", sample([None, "int4", "mxfp4"], on_kernels=2))
 def test_scan_over_a_stack_of_layers(target, format):
     x, _, routing = random_layer(8, target.dtype)
@@ -165,6 +166,7 @@ def test_shared_experts(target, count, width, gated):
 
 
 @pytest.mark.extra
+@pytest.mark.decodes_weights
 @pytest.mark.parametrize("format", [None, "fp8"])
 def test_a_shared_expert_inside_the_routed_matmuls(target, format):
     rng = np.random.default_rng(12)

@@ -25,12 +25,13 @@ def assert_values(target, actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=reference.TOLERANCES[target.dtype], atol=0)
 
 
-@pytest.mark.interpreted
+@pytest.mark.on_interpreter
 def test_ids_outside_the_experts_contribute_nothing(target):
     y = first_column(target, experts_returning([1, 2, 3, 4], target.dtype), [[0, -1], [-1, -1], [4, 1]], 0.5)
     np.testing.assert_array_equal(y, [0.5, 0, 1])
 
 
+@pytest.mark.decodes_weights
 @pytest.mark.parametrize("activation_dtype", [None, "float8_e4m3fn"])
 def test_nan_in_padding_rows_stays_there(target, activation_dtype):
     x, experts, _ = random_layer(0, target.dtype, tokens=4, num_experts=8)

@@ -134,7 +134,7 @@ def test_sums_round_once(target):
     np.testing.assert_array_equal(as_floats(target.run(moe_sum_reduce, x[None])), 260)
 
 
-@pytest.mark.interpreted
+@pytest.mark.on_interpreter
 def test_gmm_with_empty_groups(target):
     rhs = array(np.ones((4, 128, 128)) * np.arange(1, 5)[:, None, None], target.dtype)
     out = target.run(gmm, array(np.ones((8, 128)), target.dtype), rhs, [3, 0, 0, 5])
@@ -200,7 +200,7 @@ def test_pre_reorder_multiplies_by_the_float32_inverse(target, tokens, width, to
     np.testing.assert_allclose(as_floats(out), as_floats(expected), rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.interpreted
+@pytest.mark.on_interpreter
 @pytest.mark.parametrize("out_rows", [None, 50])
 def test_pre_reorder_on_a_shard_keeps_the_other_rows(target, out_rows):
     rng = np.random.default_rng(0)

@@ -13,6 +13,8 @@ from tests.targets import as_floats, assert_close
 from tpu_moe import Experts, Quantized, fused_moe_gmm, gmm, reference
 from tpu_moe_kernels.xla import XlaBackend
 
+pytestmark = pytest.mark.decodes_weights
+
 FP8 = jnp.float8_e4m3fn
 
 FORMATS = {

@@ -118,6 +118,15 @@ def instance(name: str, value: Any, cls: type, fix: str) -> None:
         raise TypeError(f"{name} is a {type(value).__name__}; {fix}")
 
 
+def on_one_device(arguments: dict[str, Any]) -> None:
+    for name, tree in arguments.items():
+        for leaf in jax.tree.leaves(tree):
+            if any(spec := jax.typeof(leaf).sharding.spec):
+                raise ValueError(
+                    f"{name} is sharded as {spec}, but parallel is None; pass parallel=Parallel(mesh, ...)"
+                )
+
+
 def route_count(name: str, routes: int) -> None:
     if routes > INT32_MAX:
         raise ValueError(f"{name} holds {routes} routes, and rows are numbered in int32; split the batch")

@@ -240,6 +240,7 @@ def _prepare(
     arrays = x, experts, routing, shared, shared_gate, expert_offset
     options = {"fp8_activations": fp8_activations, "out_dtype": out_dtype}
     if parallel is None:
+        checks.on_one_device({"x": x, "experts": experts, "routing": routing})
         return choice, layer_on_one_device, arrays, options | {"dtype": x.dtype}
     return choice, layer_on_mesh, arrays, options | {"layer": layer_on_one_device, "parallel": parallel}
 

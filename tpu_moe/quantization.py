@@ -251,8 +251,9 @@ def _round_to_nearest(weight: Array, format: str, block: tuple[int, int], asymme
     scale_dtype = jnp.bfloat16 if format == "int4" and weight.dtype != jnp.float32 else jnp.float32
     weight = weight.astype(jnp.float32)
     *leading, rows, columns = weight.shape
-    padded = jnp.pad(weight, [(0, 0)] * len(leading) + [(0, -rows % block[0]), (0, -columns % block[1])])
-    blocks = padded.reshape(*leading, -1, block[0], padded.shape[-1] // block[1], block[1])
+    height, width = min(block[0], rows), min(block[1], columns)
+    padded = jnp.pad(weight, [(0, 0)] * len(leading) + [(0, -rows % height), (0, -columns % width)])
+    blocks = padded.reshape(*leading, -1, height, padded.shape[-1] // width, width)
     largest = jnp.abs(blocks).max(axis=(-3, -1))
 
     def step(span: Array, steps: float) -> Array:

@@ -81,6 +81,19 @@ def test_formats_packed_for_a_tpu(format):
 
 
 @slow
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the Hopper kernels need JAX 0.11.2")
+@pytest.mark.parametrize("format", ["fp8", "act_order"])
+def test_shards_packed_for_hopper_hold_the_same_weights(format):
+    x, experts, routing = layer_in(format, "bfloat16")
+    parallel = tpu_moe.Parallel(make_mesh({"e": 2, "t": 2}), expert_axis="e", tensor_axis="t")
+    with Target("hopper", emulated=True).active():
+        placed = place(experts.pack(), parallel)
+    assert placed.shards.output.matrix.layout.startswith("hopper")
+    y = fused_moe_gmm(x, placed, routing, parallel=parallel)
+    assert_close(y, reference.fused_moe_gmm(x, experts, routing), "bfloat16")
+
+
+@slow
 def test_weights_that_nobody_placed_are_cut_in_the_call_and_explain_says_so():
     x, experts, routing = layer_in("act_order")
     parallel = spread("dp_ep_tp")

@@ -77,7 +77,9 @@ def readers(jaxpr, variables):
         name, inner = equation.primitive.name, next(iter(jaxprs_in_params(equation.params)), None)
         if name in ("pvary", "reshard", "custom_jvp_call"):  # the last is the identity that refuses gradients
             variables |= {id(equation.outvars[i]) for i in positions}
-        elif name in ("jit", "shard_map", "closed_call", "scan"):
+        elif name == "reshape" and equation.outvars[0].aval.shape[-1] == equation.invars[0].aval.shape[-1]:
+            variables.add(id(equation.outvars[0]))  # regrouping whole rows moves nothing
+        elif name in ("jit", "shard_map", "closed_call", "custom_vmap_call", "scan"):
             found |= readers(inner, [inner.invars[i] for i in positions])
         else:
             found.add(name)
@@ -117,10 +119,11 @@ def test_the_headline_deployment_lowers_for_eight_tpus(chip, axis_type, options)
     check_headline(chip_mesh(chip, {"e": 8}, axis_type), "tpu", kernels, **options)
 
 
+@slow
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the Hopper kernels need JAX 0.11.2")
 @pytest.mark.parametrize(
     ("axis_type", "options"),
-    [(AxisType.Explicit, {"activation_dtype": FP8}), pytest.param(AxisType.Auto, {}, marks=slow)],
+    [(AxisType.Explicit, {"activation_dtype": FP8}), (AxisType.Auto, {})],
 )
 def test_the_headline_deployment_lowers_for_eight_h100s(axis_type, options):
     device = AbstractDevice(device_kind="NVIDIA H100 80GB HBM3", num_cores=132, platform="gpu")

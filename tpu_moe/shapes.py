@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tpu_moe import checks
-
 # Families name the same size differently. The first name that a config has wins.
 _FIELDS = {
     "hidden": ("hidden_size",),
@@ -27,8 +25,16 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise ValueError(f"{path} holds a {type(config).__name__}; pass a model's config.json")
     text = config.get("text_config") or {}
-    checks.instance(f"text_config in {path}", text, dict, "pass a model's config.json")
+    if not isinstance(text, dict):
+        raise ValueError(f"text_config in {path} is {text!r}; it should hold the text model's fields")
     return config | {name: value for name, value in text.items() if value is not None or name not in config}
+
+
+def config_count(name: str, value: Any, *, at_least: int = 1) -> int:
+    """The value of a field of config.json that must be a whole number."""
+    if type(value) is not int or value < at_least:
+        raise ValueError(f"the config's {name} is {value!r}; write an integer, {at_least} or more")
+    return value
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class LayerShape:
         def size(names: tuple[str, ...]) -> int:
             for name in names:
                 if config.get(name) is not None:
-                    return checks.count(name, config[name])
+                    return config_count(name, config[name])
             raise ValueError(
                 f"the config has no {' or '.join(names)}; pass that of a Mixture-of-Experts model"
             )

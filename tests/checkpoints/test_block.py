@@ -1,6 +1,5 @@
 """What a loaded block does, and the forms that its files may take."""
 
-import functools
 import json
 import subprocess
 import sys
@@ -9,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tqdm
 
 import tpu_moe
 from tests.checkpoints import tiny
 from tpu_moe.checkpoints import reader
 from tpu_moe.reference import relative_error
+from tpu_moe_kernels import hopper
 
 X = tiny.tokens()
 
@@ -42,6 +43,19 @@ def test_a_layer_read_in_pieces_is_the_same(tmp_path, monkeypatch, form):
     monkeypatch.setattr(reader, "SMALL_STACK", 0)
     monkeypatch.setattr(reader, "PIECES", 3)  # the last is shorter
     jax.tree.map(np.testing.assert_array_equal, tpu_moe.load_moe_block(tmp_path, 0), whole)
+
+
+@pytest.mark.parametrize("backend", ["tpu", "hopper"])
+def test_pieces_are_packed_for_the_device(tmp_path, monkeypatch, backend):
+    tensors = tiny.layer(linear=tiny.mxfp4)
+    plain = tpu_moe.load_moe_block(
+        tiny.save(tmp_path, tensors, tiny.CONFIG | {"quantization_config": tiny.MXFP4}), 0
+    )
+    monkeypatch.setattr(reader, "SMALL_STACK", 0)
+    with tpu_moe.simulate("v7x") if backend == "tpu" else hopper.interpret():
+        packed, expected = tpu_moe.load_moe_block(tmp_path, 0).experts, plain.experts.pack(backend)
+    assert packed.output.matrix.layout.startswith(backend)
+    jax.tree.map(np.testing.assert_array_equal, packed, expected)
 
 
 def test_stacked_blocks_run_in_a_scan(tmp_path):
@@ -128,7 +142,7 @@ def test_only_the_text_model_is_read(tmp_path, prefix):
 
 
 def test_only_a_long_load_shows_progress(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(reader, "tqdm", functools.partial(reader.tqdm, mininterval=0))
+    monkeypatch.setattr(reader, "tqdm", tqdm.tqdm)  # which the environment cannot switch off
     tiny.save(tmp_path, tiny.layer())
     monkeypatch.setattr(reader, "PROGRESS_DELAY_SECONDS", 3600)
     tpu_moe.load_moe_block(tmp_path, 0)

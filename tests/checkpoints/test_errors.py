@@ -35,6 +35,7 @@ ROTATED = {"config_groups": {"u": {"apply": [{"location": "input"}]}}}
 CONFIG_FAULTS = [
     ({"model_type": "llama"}, "model_type is 'llama', an unknown family; load one of qwen3_moe"),
     ({"model_type": None}, "unknown family"),
+    ({"hidden_size": "64"}, "hidden_size is '64'; write an integer"),
     ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
     ({"norm_topk_prob": "false"}, "norm_topk_prob is 'false'"),
     ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func is 'softmax'"),

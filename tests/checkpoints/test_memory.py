@@ -43,7 +43,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ["bfloat16", "int4", pytest.param("act-order", marks=pytest.mark.slow)])
 def test_peak_memory(tmp_path, form):
     linear, settings, count = FORMS[form]
     for folder, experts in ("small", 7), ("large", count):

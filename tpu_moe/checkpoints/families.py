@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tpu_moe import activations, checks
+from tpu_moe.shapes import config_count
 from tpu_moe_kernels.operands import Activation, RouterOptions
 
 LAYER_PREFIXES = ("model.layers", "model.language_model.layers", "language_model.model.layers", "layers")
@@ -54,7 +55,7 @@ class Family:
         checks.one_of("the config's norm_topk_prob", renormalize, [True, False, None])
         groups = None
         if settings.get("n_group") is not None:
-            count, kept = (checks.count(name, settings[name]) for name in ("n_group", "topk_group"))
+            count, kept = (config_count(name, settings[name]) for name in ("n_group", "topk_group"))
             groups = count, kept
         return RouterOptions(
             top_k=top_k,
@@ -75,9 +76,9 @@ class Family:
         if self.shared is None:
             return 0
         settings = self.heeded(config)
-        count = checks.count("n_shared_experts", settings.get("n_shared_experts", 1) or 0, at_least=0)
+        count = config_count("n_shared_experts", settings.get("n_shared_experts", 1) or 0, at_least=0)
         name = "shared_expert_intermediate_size"
-        return checks.count(name, settings.get(name, count * intermediate), at_least=0)
+        return config_count(name, settings.get(name, count * intermediate), at_least=0)
 
 
 QWEN3 = Family(settings={"norm_topk_prob": False})

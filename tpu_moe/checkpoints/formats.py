@@ -10,11 +10,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from tpu_moe import checks
 from tpu_moe.checkpoints.files import Checkpoint
 from tpu_moe.checkpoints.linear import FLOATS, Linear, Parts
 from tpu_moe.pytree import assemble
 from tpu_moe.quantization import Quantized
+from tpu_moe.shapes import config_count
 
 HostMatrix = np.ndarray | Quantized
 Decoder = Callable[[Parts], Quantized]
@@ -94,6 +94,8 @@ def _gptq(settings: Settings) -> Decoder:
     bits = _setting(settings, "bits", [4, 8])
     layout = "checkpoint_format" if "checkpoint_format" in settings else "format"
     zeros_less_one = _setting(settings, layout, ["gptq", "gptq_v2"], "gptq") == "gptq"
+    is_symmetric = _setting(settings, "sym", [True, False], True)
+    has_act_order = _setting(settings, "desc_act", [True, False], False)
     group_size = _group_size(settings)
 
     def decoder(parts: Parts) -> Quantized:
@@ -110,11 +112,11 @@ def _gptq(settings: Settings) -> Decoder:
         zero_point = _unpack(zeros, bits)[:, :outputs]
 
         group_index = _group_index(parts, "g_idx", block[0])
-        if group_index is not None and not settings.get("desc_act"):
+        if group_index is not None and not has_act_order:
             if (np.diff(group_index) < 0).any():
                 raise ValueError(f"{name}.g_idx is in act-order; set desc_act to true in config.json")
             group_index = None
-        if not settings.get("sym", True):
+        if not is_symmetric:
             return _integers(values, bits, scale, block, zero_point, group_index)
         if (zero_point != 2 ** (bits - 1)).any():
             raise ValueError(
@@ -304,13 +306,13 @@ def _blocks(size: int, block: int) -> int:
 def _block_of(name: str, size: Any) -> Block:
     if not isinstance(size, list) or len(size) != 2:
         raise ValueError(f"the config's {name} is {size!r}; it should be [outputs, inputs], as in [128, 128]")
-    return checks.count(name, size[1]), checks.count(name, size[0])
+    return config_count(name, size[1]), config_count(name, size[0])
 
 
 def _group_size(settings: Settings) -> int | None:
     """None for one group."""
     size = settings.get("group_size")
-    return None if size in (None, -1) else checks.count("group_size", size)
+    return None if size in (None, -1) else config_count("group_size", size)
 
 
 def _setting(settings: Settings, name: str, known: list[Any], default: Any = None) -> Any:

@@ -30,7 +30,7 @@ from tpu_moe_kernels.operands import Activation
 
 EVERYTHING = slice(None)
 PROGRESS_DELAY_SECONDS = 1.0
-PIECES = 8
+PIECES = 8  # more would save memory, but on a CPU each costs a pass over all the 4-bit values
 SMALL_STACK = 2**22  # values; so few are not worth splitting
 STRIP = 64  # a transpose in strips this wide stays in the cache
 

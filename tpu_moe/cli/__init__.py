@@ -3,9 +3,9 @@
 import argparse
 from collections.abc import Sequence
 
-from tpu_moe.cli import demo
+from tpu_moe.cli import bench, check, demo, explain
 
-COMMANDS = {"demo": demo}
+COMMANDS = {"demo": demo, "check": check, "explain": explain, "bench": bench}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -14,4 +14,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, module in COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     args = parser.parse_args(argv)
-    return COMMANDS[args.command].run(args)
+    try:
+        return COMMANDS[args.command].run(args)
+    except (
+        ValueError,
+        TypeError,
+        OSError,
+        ModuleNotFoundError,
+    ) as error:  # the package's errors name their cause and fix
+        parser.exit(2, f"{parser.prog} {args.command}: {error}\n")

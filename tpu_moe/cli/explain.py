@@ -1,0 +1,67 @@
+"""Prints the kernels, tiles, memory and floor time of a model's layer on a chip, which need not be here."""
+
+import argparse
+import contextlib
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+import tpu_moe
+from tpu_moe.backends import Explanation
+from tpu_moe.benchmarking import Workload
+from tpu_moe.cli import chips, workload
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    workload.add_arguments(parser)
+    parser.add_argument("--tokens", type=workload.positive, default=1024, help="default: %(default)s")
+    parser.add_argument("--chip", type=str.lower, choices=chips.NAMES, help="default: this device")
+
+
+def run(args: argparse.Namespace) -> int:
+    layer, tokens = workload.from_arguments(args), args.tokens
+    chip = chips.by_name(args.chip) if args.chip else chips.by_device_kind(jax.devices()[0].device_kind)
+    x = jax.ShapeDtypeStruct((tokens, layer.shape.hidden), layer.dtype)
+    ids, weights = (jax.ShapeDtypeStruct((tokens, layer.shape.top_k), t) for t in (jnp.int32, jnp.float32))
+    with jax.sharding.use_abstract_mesh(chip.mesh) if chip and args.chip else contextlib.nullcontext():
+        experts = jax.eval_shape(layer.random_experts)
+        routing = tpu_moe.Routing(ids, weights)  # type: ignore[arg-type]
+        explanation = tpu_moe.explain(x, experts, routing, activation_dtype=layer.activation_dtype)
+    print(f"{tokens} tokens, {workload.describe(layer)}\n\n{explanation}\n")
+
+    memory = {"weights": experts.nbytes} | _activation_bytes(layer, tokens, explanation)
+    print("Memory, for the routed experts of one layer")
+    for name, count in memory.items():
+        print(f"  {name:22}{workload.size(count):>10}")
+    capacity = f" of {workload.size(chip.memory_bytes)}" if chip else ""
+    print(f"  {'together':22}{workload.size(sum(memory.values())):>10}{capacity}\n")
+    print(
+        _floor(layer, tokens, experts.nbytes, chip) if chip else "Floor: unknown for this device; pass --chip"
+    )
+    return 0
+
+
+def _activation_bytes(layer: Workload, tokens: int, explanation: Explanation) -> dict[str, int]:
+    """By calculation, before any padding. There is a row for each route, even on one shard."""
+    shape, itemsize = layer.shape, jnp.dtype(layer.dtype).itemsize
+    routes = tokens * shape.top_k
+    written = 4 if layer.dtype == jnp.float16 else itemsize  # float16 could overflow between the kernels
+    gathered, hidden = (itemsize, written) if layer.activation_dtype is None else (1, 1)
+    memory = {"input and output": 2 * tokens * shape.hidden * itemsize}
+    if any(step.kernel.startswith(("ragged_gather_v", "xla_gather")) for step in explanation.steps):
+        memory["gathered rows"] = routes * shape.hidden * gathered
+    memory["hidden rows"] = routes * shape.intermediate * hidden
+    memory["rows before the sum"] = routes * shape.hidden * written
+    return memory
+
+
+def _floor(layer: Workload, tokens: int, weight_bytes: int, chip: chips.Chip) -> str:
+    seconds = layer.floor_seconds(tokens, weight_bytes, chip.ceilings)
+    free_memory = dataclasses.replace(chip.ceilings, bytes_per_second=math.inf)
+    limit = "arithmetic" if layer.floor_seconds(tokens, weight_bytes, free_memory) == seconds else "memory"
+    return (
+        f"Floor: {1e6 * seconds:.1f} us, set by {limit}, for uniform routing. "
+        f"It is a bound from {chip.source}, not a measured time."
+    )

@@ -1,0 +1,73 @@
+"""The options that `explain` and `bench` share: which layer, and in what formats."""
+
+import argparse
+from pathlib import Path
+
+import jax.numpy as jnp
+
+from tpu_moe.benchmarking import Workload
+from tpu_moe.quantization import DEFAULT_BLOCK_SHAPES
+from tpu_moe.shapes import LayerShape
+
+GRANITE = LayerShape(hidden=1024, intermediate=512, num_experts=32, top_k=8)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a count; pass a whole number, 1 or more")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        nargs="?",
+        help="a config.json, its folder, or an id on the Hugging Face Hub (default: Granite 3.1 1B's shape)",
+    )
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--quantize", choices=list(DEFAULT_BLOCK_SHAPES), help="the format of the weights")
+    parser.add_argument("--fp8-activations", action="store_true", help="quantise the matmuls' inputs too")
+    parser.add_argument("--shards", type=positive, default=1, help="take one of this many expert shards")
+
+
+def from_arguments(args: argparse.Namespace) -> Workload:
+    shape = GRANITE if args.model is None else _read_shape(args.model)
+    if shape.num_experts % args.shards:
+        raise ValueError(f"--shards is {args.shards}; pass a divisor of the {shape.num_experts} experts")
+    if shape.top_k > shape.num_experts:
+        raise ValueError(f"the config picks {shape.top_k} of {shape.num_experts} experts; correct it")
+    activation_dtype = jnp.float8_e4m3fn if args.fp8_activations else None
+    return Workload(shape, jnp.dtype(args.dtype), args.quantize, activation_dtype, args.shards)
+
+
+def describe(workload: Workload) -> str:
+    shape = workload.shape
+    parts = [f"H {shape.hidden}, I {shape.intermediate}, top {shape.top_k} of {shape.num_experts} experts"]
+    if workload.shards > 1:
+        parts.append(f"{workload.local_experts} of them here")
+    parts.append(jnp.dtype(workload.dtype).name)
+    if workload.format is not None:
+        parts.append(f"{workload.format} weights")
+    if workload.activation_dtype is not None:
+        parts.append("fp8 activations")
+    return ", ".join(parts)
+
+
+def size(count: float) -> str:
+    unit, scale = ("GB", 1e9) if count >= 1e9 else ("MB", 1e6) if count >= 1e6 else ("kB", 1e3)
+    return f"{count / scale:.1f} {unit}"
+
+
+def _read_shape(model: str) -> LayerShape:
+    path = Path(model)
+    if path.is_dir():
+        return LayerShape.from_file(path / "config.json")
+    if path.exists() or path.suffix == ".json":
+        return LayerShape.from_file(path)
+    try:
+        from tpu_moe.checkpoints.files import Checkpoint
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{model} is no file; to look for it on the Hub, install the extra tpu-moe[checkpoints]"
+        ) from error
+    return LayerShape.from_config(Checkpoint(model).config)

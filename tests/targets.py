@@ -133,7 +133,8 @@ def assert_close(actual, expected, dtype):
     actual, expected = as_floats(actual), as_floats(expected)
     assert actual.shape == expected.shape
     tolerance = reference.TOLERANCES[np.dtype(dtype).name]
-    assert reference.relative_error(actual, expected) <= tolerance
+    error = reference.relative_error(actual, expected)
+    assert error <= tolerance, f"the relative error is {error:.2e}, over {tolerance:.0e}"
     row_errors = np.linalg.norm(actual - expected, axis=-1)
     bad_rows = np.flatnonzero(~(row_errors <= 4 * tolerance * np.linalg.norm(expected, axis=-1)))
     assert bad_rows.size == 0, f"rows {bad_rows[:10]} are wrong"

@@ -142,7 +142,9 @@ def test_shards_sum_to_the_whole(target):
 @pytest.mark.versions
 def test_inside_the_callers_shard_map(target):
     x, experts, routing = random_layer(10, target.dtype)
-    mesh = jax.sharding.Mesh(jax.devices()[:2], ("expert",))
+    # JAX's GPU interpreter ends a kernel by checking every device's barriers, while other devices still run.
+    count = 1 if target.backend == "hopper" and target.emulated else 2
+    mesh = jax.sharding.Mesh(jax.devices()[:count], ("expert",))
 
     @jax.jit
     @jax.shard_map(mesh=mesh, in_specs=(P(), P("expert"), P()), out_specs=P(), check_vma=True)

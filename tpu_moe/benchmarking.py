@@ -30,22 +30,30 @@ class Chain:
     Building it compiles it, and needs only the arguments' shapes.
     """
 
-    def __init__(self, function: Callable[..., Any], fixed: Sequence[Any], rotating: Sequence[Any]) -> None:
-        def program(_: Any, fixed: Sequence[Any], rotating: Sequence[Any]) -> list[Any]:
+    def __init__(
+        self, function: Callable[..., Any], fixed: Sequence[Any], rotating: Sequence[Any], in_place: bool = False
+    ) -> None:
+        """With `in_place`, each call updates its `varying`, and returns it."""
+
+        def program(last_outputs: Any, fixed: Sequence[Any], rotating: Sequence[Any]) -> list[Any]:
             outputs: list[Any] = []
-            for varying in rotating:
+            for varying in last_outputs if in_place else rotating:
                 varying, outputs = lax.optimization_barrier((varying, outputs))
                 outputs.append(function(*fixed, varying))
             return outputs
 
         # Each run writes over the outputs of the last, so that XLA can replay one CUDA graph.
-        self._output_types = jax.eval_shape(program, None, fixed, rotating)
+        self._in_place = in_place
+        self._output_types = jax.eval_shape(program, rotating, fixed, rotating)
         jitted = jax.jit(program, donate_argnums=0, keep_unused=True)
         self._program = jitted.lower(self._output_types, fixed, rotating).compile()
 
     def measure(self, fixed: Sequence[Any], rotating: Sequence[Any]) -> tuple[float, Any]:
         """The median seconds for one call, and the first call's result."""
-        outputs = jax.tree.map(lambda t: jax.device_put(np.zeros(t.shape, t.dtype)), self._output_types)
+        if self._in_place:
+            outputs = jax.tree.map(jnp.copy, list(rotating))
+        else:
+            outputs = jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype), self._output_types)
 
         def burst(runs: int) -> float:
             nonlocal outputs
@@ -53,11 +61,13 @@ class Chain:
             for _ in range(runs):
                 outputs = self._program(outputs, fixed, rotating)
             jax.block_until_ready(outputs)
-            return (time.perf_counter() - start) / runs
+            return time.perf_counter() - start
 
-        burst(2)
-        runs = math.ceil(BURST_SECONDS / burst(1))
-        return statistics.median(burst(runs) for _ in range(BURSTS)) / len(outputs), outputs[0]
+        # Waking the host after a burst takes up to a millisecond, so a burst of one run is subtracted.
+        burst(1)
+        runs = math.ceil(BURST_SECONDS / (burst(2) / 2))
+        short, long = zip(*[(burst(1), burst(1 + runs)) for _ in range(BURSTS if runs > 1 else 3)], strict=True)
+        return (statistics.median(long) - statistics.median(short)) / runs / len(outputs), outputs[0]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Gathers rows from GMEM into SMEM with `cp.async`, in the swizzled layout that wgmma reads.
 
-Eight neighbouring threads share a row, 16 bytes each. So `rows` lists each row eight times, in
-`lanes.strided` layout; a negative row leaves its place as it was.
+`rows` is in `lanes.strided` layout, and a negative row leaves its place as it was.
 """
 
 from typing import Any
@@ -13,12 +12,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import arith
 
 from tpu_moe_kernels.hopper import lanes, ptx
-from tpu_moe_kernels.hopper.compat import ref_type
+from tpu_moe_kernels.hopper.compat import barrier_address, ref_type
 from tpu_moe_kernels.hopper.lanes import Ref
 from tpu_moe_kernels.hopper.ptx import Value, constant
 
 THREADS_PER_ROW = 8
-ROWS_PER_PASS = lanes.THREADS // THREADS_PER_ROW
 SWIZZLE_BYTES = 128
 
 
@@ -28,19 +26,21 @@ def swizzled(dtype: Any) -> tuple[Any, ...]:
 
 
 def _gather_twin(source: Ref, rows: Array, first_column: Array, shape: tuple[int, ...]) -> Array:
-    columns = first_column + jnp.arange(shape[1])
-    return lanes.load(source, (rows[::THREADS_PER_ROW][: shape[0], None], columns[None, :]), None)
+    return lanes.load(source, (rows[: shape[0], None], first_column + jnp.arange(shape[1])[None, :]), None)
 
 
 def _rows_twin(source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array) -> None:
     _, slices, count, width = stages.shape
-    gathered = _gather_twin(source, rows, first_column, (count, slices * width))
+    gathered = _gather_twin(source, rows[::THREADS_PER_ROW], first_column, (count, slices * width))
     stages[slot] = gathered.reshape(count, slices, width).swapaxes(0, 1)
 
 
 @ptx.with_twin(_rows_twin)
 def start_rows(source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array) -> None:
-    """`stages[slot, s, r, c] = source[rows[r], first_column + s * width + c]`; zero past the last column."""
+    """`stages[slot, s, r, c] = source[rows[r], first_column + s * width + c]`; zero past the last column.
+
+    Eight neighbouring threads share a row, 16 bytes each, so `rows` lists each row eight times.
+    """
     _, slices, count, _ = stages.shape
 
     def copy(memref: Value, rows: Any, first_column: Value, stage: Value) -> None:
@@ -55,7 +55,7 @@ def start_rows(source: Ref, rows: Array, first_column: Array, stages: Ref, slot:
         for s in range(slices):
             byte = arith.addi(first_byte, constant(s * SWIZZLE_BYTES))
             slice_target = arith.addi(target, constant(s * count * SWIZZLE_BYTES))
-            _copy_column(source, memref, rows, byte, slice_target, size=16, target_pitch=SWIZZLE_BYTES)
+            _copy_column(source, memref, rows, byte, slice_target, size=16)
 
     _start(copy, source, rows, first_column, stages, slot, swizzled(stages.dtype))
 
@@ -66,17 +66,15 @@ def _scales_twin(source: Ref, rows: Array, first_column: Array, stages: Ref, slo
 
 @ptx.with_twin(_scales_twin)
 def start_scales(source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array) -> None:
-    """`stages[slot, s, r] = source[rows[r], first_column + s]`, for float32 and at most 8 slices."""
+    """`stages[slot, s, r] = source[rows[r], first_column + s]`, for float32."""
     _, slices, count = stages.shape
 
     def copy(memref: Value, rows: Any, first_column: Value, stage: Value) -> None:
-        thread = ptx.thread_in_warpgroup()
-        # A row's spare threads repeat the last slice's copy.
-        row, s = arith.shrui(thread, constant(3)), arith.minui(arith.andi(thread, constant(7)), constant(slices - 1))
-        place = arith.addi(arith.muli(s, constant(count)), row)
-        target = arith.addi(stage, arith.muli(place, constant(4)))
-        byte = arith.muli(arith.addi(first_column, s), constant(4))
-        _copy_column(source, memref, rows, byte, target, size=4, target_pitch=4)
+        for s in range(slices):
+            place = arith.addi(ptx.thread_in_warpgroup(), constant(s * count))
+            target = arith.addi(stage, arith.muli(place, constant(4)))
+            byte = arith.muli(arith.addi(first_column, constant(s)), constant(4))
+            _copy_column(source, memref, rows, byte, target, size=4)
 
     _start(copy, source, rows, first_column, stages, slot, ())
 
@@ -98,7 +96,7 @@ def _start(
 
 
 def _copy_column(
-    source: Ref, memref: Value, rows: Any, byte: Value, target: Value, *, size: int, target_pitch: int
+    source: Ref, memref: Value, rows: Any, byte: Value, target: Value, *, size: int
 ) -> None:
     """Copies `size` bytes, from offset `byte`, of each of this thread's rows."""
     pitch = source.shape[1] * source.dtype.itemsize
@@ -109,7 +107,7 @@ def _copy_column(
         # The address is computed here so that the compiler keeps 32 bits a row in registers, not 64.
         ptx.emit(
             f".reg .b64 from; .reg .pred wanted; setp.ge.s32 wanted, $1, 0; mad.wide.u32 from, $1, {pitch}, $2;"
-            f"@wanted cp.async.{cache}.shared.global [$0+{turn * ROWS_PER_PASS * target_pitch}], [from], {size}, $3;",
+            f"@wanted cp.async.{cache}.shared.global [$0+{turn * lanes.THREADS * size}], [from], {size}, $3;",
             target,
             ptx.element(rows, register),
             start,
@@ -117,13 +115,27 @@ def _copy_column(
         )
 
 
+def _arrive_twin(barriers: Ref, slot: Array) -> None:
+    plgpu.commit_smem()
+    plgpu.barrier_arrive(barriers.at[slot])
+
+
+@ptx.with_twin(_arrive_twin)
+def arrive_when_done(barriers: Ref, slot: Array) -> None:
+    """One arrival on `barriers.at[slot]`, once the copies that this warpgroup has started have landed."""
+
+    @plgpu.inline_mgpu(arg_types=(ptx.SCALAR,))
+    def run(_: Any, address: Any) -> None:
+        ptx.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", ptx.element(address, ()))
+
+    run(barrier_address(barriers, slot))
+
+
+FENCE = True
+
+
 @ptx.with_twin(lambda: None)
-def commit() -> None:
-    """Closes a group of copies."""
-    ptx.statement("cp.async.commit_group;")
-
-
-@ptx.with_twin(lambda pending: None)
-def wait(pending: int) -> None:
-    """Waits until at most `pending` of this thread's groups are in flight."""
-    ptx.statement(f"cp.async.wait_group {pending};")
+def show_to_wgmma() -> None:
+    """Called after that barrier's wait, since wgmma reads SMEM through another proxy than `cp.async` writes."""
+    if FENCE:
+        ptx.statement("fence.proxy.async.shared::cta;")

@@ -1,11 +1,32 @@
-"""What differs between JAX 0.11.2 and 0.12 in Mosaic GPU."""
+"""What differs between JAX 0.11.2 and 0.12 in Mosaic GPU, and the one use of JAX's private modules."""
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+from jax._src.pallas.mosaic_gpu import core as gpu_core
+from jax._src.pallas.mosaic_gpu import lowering
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.core import Primitive
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
 
 
 def ref_type(*, write: bool, transforms: tuple[Any, ...] = ()) -> plgpu.RefType:
     """The type of a ref given to `inline_mgpu`. From 0.12 a kernel's inputs must be declared read-only."""
     access = {"write": write} if hasattr(plgpu.RefType, "write") else {}
     return plgpu.RefType(transforms, **access)
+
+
+_barrier_address = Primitive("barrier_address")
+_barrier_address.def_abstract_eval(lambda _: jax.core.ShapedArray((), jnp.int32))
+
+
+@lowering.register_lowering_rule(_barrier_address, *gpu_core.WGxWG_SEMANTICS)
+def _(_: Any, barriers: Any) -> Any:
+    return llvm.ptrtoint(ir.IntegerType.get_signless(32), barriers[0].get_ptr())
+
+
+def barrier_address(barriers: Any, index: jax.Array) -> jax.Array:
+    """Where `barriers.at[index]` is in SMEM, for PTX: `inline_mgpu` does not take barriers."""
+    return _barrier_address.bind(barriers) + 8 * index

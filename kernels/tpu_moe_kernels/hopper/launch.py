@@ -30,7 +30,8 @@ def launch(
             # Dependent launch: this kernel starts up while the one before it still runs.
             plgpu.griddepcontrol_wait()
             plgpu.griddepcontrol_launch_dependents()
-        body(*refs, **scratch_refs)
+        with jax.enable_x64(False):
+            body(*refs, **scratch_refs)
 
     outputs = plgpu.kernel(
         kernel,

@@ -154,17 +154,13 @@ class Producer(Role):
     def run(self, schedule: Schedule) -> None:
         if self.tiles.shares_registers:
             plgpu.set_max_registers(40, action="decrease")
-        slot, started = schedule.for_each_tile(self._load_tile, (jnp.int32(0), jnp.int32(0)))
-
-        async_gather.wait(0)
-        plgpu.commit_smem()
-        for age in range(self.tiles.lag, 0, -1):
-            pl.when(started >= age)(lambda age=age: plgpu.barrier_arrive(self.ring.full.at[self.slot_after(slot, -age)]))
+        _, started = schedule.for_each_tile(self._load_tile, (jnp.int32(0), jnp.int32(0)))
         pl.loop(0, jnp.minimum(started, self.tiles.stages))(lambda slot: plgpu.barrier_wait(self.ring.empty.at[slot]))
 
-    def _source_rows(self, tile: Tile) -> Array:
-        shape = (round_up(self.tiles.rows * async_gather.THREADS_PER_ROW, lanes.THREADS),)
-        in_tile = lanes.iota(shape, 0, lanes.strided(shape)) >> 3
+    def _source_rows(self, tile: Tile, repeats: int) -> Array:
+        """The row of `lhs` for each row of the tile, `repeats` times over; -1 past its end."""
+        shape = (round_up(self.tiles.rows * repeats, lanes.THREADS),)
+        in_tile = lanes.iota(shape, 0, lanes.strided(shape)) >> (repeats.bit_length() - 1)
         rows = tile.first_row + in_tile
         wanted = (in_tile < tile.rows) & (rows < self.inputs.rows)
         if self.inputs.gather is not None:
@@ -173,25 +169,18 @@ class Producer(Role):
 
     def _load_tile(self, tile: Tile, position: tuple[Array, Array]) -> tuple[Array, Array]:
         ring, tiles, lhs = self.ring, self.tiles, self.inputs.lhs
-        rows = self._source_rows(tile)
+        rows = self._source_rows(tile, async_gather.THREADS_PER_ROW)
+        scale_rows = self._source_rows(tile, 1) if isinstance(lhs, ScaledRows) else None
 
         def load_step(step: Array, position: tuple[Array, Array]) -> tuple[Array, Array]:
             slot, started = position
-
-            # `cp.async` cannot signal a barrier for wgmma, so a stage is announced some steps later.
-            @pl.when(started >= tiles.lag)
-            def _() -> None:
-                async_gather.wait(tiles.lag - 1)
-                plgpu.commit_smem()
-                plgpu.barrier_arrive(ring.full.at[self.slot_after(slot, -tiles.lag)])
-
             pl.when(started >= tiles.stages)(lambda: plgpu.barrier_wait(ring.empty.at[slot]))
             for reader in self.readers:
                 reader.start_copy(tile, step, slot, ring.full.at[slot])
             async_gather.start_rows(self.inputs.lhs_values, rows, step * tiles.depth, ring.rows, slot)
-            if isinstance(lhs, ScaledRows):
-                async_gather.start_scales(lhs.scale, rows, step * ring.rows.shape[1], ring.row_scales, slot)
-            async_gather.commit()
+            if scale_rows is not None:
+                async_gather.start_scales(lhs.scale, scale_rows, step * ring.rows.shape[1], ring.row_scales, slot)
+            async_gather.arrive_when_done(ring.full, slot)
             return self.slot_after(slot), started + 1
 
         return lax.fori_loop(0, self.steps, load_step, position)
@@ -259,6 +248,7 @@ class Consumer(Role):
         def use_stage(_: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
             slot, carry = state
             plgpu.barrier_wait(self.ring.full.at[slot])
+            async_gather.show_to_wgmma()
             carry = step(slot, carry)
             plgpu.barrier_arrive(self.ring.empty.at[slot])
             return self.slot_after(slot), carry
@@ -277,6 +267,8 @@ class Consumer(Role):
                 # The other consumer keeps the matrix units busy meanwhile. If a register operand were
                 # still in flight here, ptxas would run every wgmma of the kernel one at a time.
                 plgpu.wgmma_wait(0)
+                if any(reader.decodes for reader in self.readers):
+                    plgpu.commit_smem()  # orders the decoders' reads before TMA's next writes
 
             self._for_each_step(step, first_slot, None)
             return [accumulator[...] for accumulator in accumulators]

@@ -20,7 +20,6 @@ class Tiles:
     blocks: int
     stages: int = 2
     store_buffers: int = 1
-    slack: int = 1
 
     @property
     def rows(self) -> int:
@@ -29,11 +28,6 @@ class Tiles:
     @property
     def columns(self) -> int:
         return self.consumers * self.slabs * SLAB
-
-    @property
-    def lag(self) -> int:
-        """How many steps after it starts a stage's copies the producer announces it."""
-        return max(self.stages - self.slack, 1)
 
     @property
     def shares_registers(self) -> bool:

@@ -60,7 +60,7 @@ def stage_types(weight: Weight, tiles: Tiles) -> dict[str, Any]:
     shape = (tiles.stages, slices, tiles.columns // SLAB * _rows_per_slab(weight), 128)
     types = dict(values=plgpu.SMEM(shape, values.dtype, transforms=transforms))
     if packing.scale_kind(weight) == "slab":
-        types["slab_scale"] = plgpu.SMEM((tiles.stages, slices, async_gather.ROWS_PER_PASS), jnp.float32)
+        types["slab_scale"] = plgpu.SMEM((tiles.stages, slices, tiles.columns // SLAB), jnp.float32)
     for name, array in _group_arrays(weight).items():
         # TMA writes at multiples of 128 bytes.
         shape = (tiles.stages, tiles.depth // packing.group_rows(weight), max(tiles.columns, 128))
@@ -117,7 +117,7 @@ class WeightReader:
             copy(source.at[pl.ds(first_slice * (groups // slices), groups), pl.ds(column, columns)], name)
         if "slab_scale" in self.stages:
             slabs = weight.values.shape[1] // slab_rows
-            wanted = slab + (lanes.thread_index() >> 3)
+            wanted = slab + lanes.thread_index()
             is_read = wanted < jnp.minimum(slab + tiles.columns // SLAB, slabs)
             sources = jnp.where(is_read, expert * slabs + wanted, -1)
             async_gather.start_scales(weight.scale, sources, step * slices, self.stages["slab_scale"], slot)

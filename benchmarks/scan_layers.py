@@ -79,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 run().block_until_ready()
                 seconds.append(time.perf_counter() - start)
             microseconds = min(seconds) / args.layers * 1e6
-            workspace = compiled.memory_analysis().temp_size_in_bytes / 1e6
+            workspace = compiled.memory_analysis().temp_size_in_bytes / 1e6  # type: ignore[union-attr]
             print(f"{tokens:6}  {program.__name__:18}{microseconds:12.1f}{workspace:16.1f}", flush=True)
 
 

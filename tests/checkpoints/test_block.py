@@ -1,5 +1,6 @@
 """What a loaded block does, and the forms that its files may take."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -20,10 +21,14 @@ X = tiny.tokens()
 
 
 @pytest.mark.versions
-@pytest.mark.parametrize(("shared", "is_appended"), [(None, False), (tiny.I, True), (48, False)])
-def test_block_matches_the_reference(tmp_path, shared, is_appended):
+@pytest.mark.parametrize(
+    ("shared", "for_tpu", "is_appended"),
+    [(None, True, False), (tiny.I, True, True), (tiny.I, False, False), (48, True, False)],
+)
+def test_block_matches_the_reference(tmp_path, shared, for_tpu, is_appended):
     tensors = tiny.layer(shared=shared)
-    block = tpu_moe.load_moe_block(tiny.save(tmp_path, tensors, tiny.with_shared(shared or 0)), 0)
+    with tpu_moe.simulate("v7x") if for_tpu else contextlib.nullcontext():
+        block = tpu_moe.load_moe_block(tiny.save(tmp_path, tensors, tiny.with_shared(shared or 0)), 0)
     assert block.shared_is_appended == is_appended
     assert block.experts.num_experts == tiny.E + is_appended
 
@@ -38,8 +43,8 @@ def test_block_matches_the_reference(tmp_path, shared, is_appended):
 @pytest.mark.parametrize("form", tiny.FORMS)
 def test_a_layer_read_in_pieces_is_the_same(tmp_path, monkeypatch, form):
     linear, settings = tiny.FORMS[form]
-    config = tiny.with_shared(tiny.I) | {"quantization_config": settings}
-    whole = tpu_moe.load_moe_block(tiny.save(tmp_path, tiny.layer(linear=linear, shared=tiny.I), config), 0)
+    config = tiny.CONFIG | {"num_experts": 5, "quantization_config": settings}
+    whole = tpu_moe.load_moe_block(tiny.save(tmp_path, tiny.layer(linear=linear, experts=5), config), 0)
     monkeypatch.setattr(reader, "SMALL_STACK", 0)
     monkeypatch.setattr(reader, "PIECES", 3)  # the last is shorter
     jax.tree.map(np.testing.assert_array_equal, tpu_moe.load_moe_block(tmp_path, 0), whole)
@@ -95,7 +100,8 @@ def test_activations_are_quantised_only_on_request(tmp_path):
 def test_a_float_shared_expert_stays_beside_quantised_ones(tmp_path):
     tensors = tiny.layer(linear=tiny.gptq, shared=tiny.I, shared_linear=tiny.floats)
     config = tiny.with_shared(tiny.I) | {"quantization_config": tiny.GPTQ}
-    block = tpu_moe.load_moe_block(tiny.save(tmp_path, tensors, config), 0)
+    with tpu_moe.simulate("v7x"):
+        block = tpu_moe.load_moe_block(tiny.save(tmp_path, tensors, config), 0)
     assert block.experts.up.values.dtype == jnp.int4
     np.testing.assert_array_equal(
         block.shared.up[0].T, tensors["model.layers.0.mlp.shared_expert.up_proj.weight"]

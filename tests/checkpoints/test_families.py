@@ -80,9 +80,12 @@ def check(model, folder, *, relabel=None, **saving):
     if relabel:
         config = json.loads((folder / "config.json").read_text())
         (folder / "config.json").write_text(json.dumps(config | {"model_type": relabel}))
-    actual = np.asarray(tpu_moe.load_moe_block(folder, 1)(x.numpy()))
-    for size in range(20):
-        assert relative_error(actual[:, size], expected[:, size]) < 1e-5
+    with tpu_moe.simulate("v7x"):  # for a TPU, a shared expert may be appended to the routed ones
+        for_tpu = tpu_moe.load_moe_block(folder, 1)
+    for block in tpu_moe.load_moe_block(folder, 1), for_tpu:
+        actual = np.asarray(block(x.numpy()))
+        for size in range(20):
+            assert relative_error(actual[:, size], expected[:, size]) < 1e-5
 
 
 @pytest.mark.parametrize(

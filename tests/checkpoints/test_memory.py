@@ -43,7 +43,9 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", ["bfloat16", "int4", pytest.param("act-order", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "form", ["bfloat16", *(pytest.param(form, marks=pytest.mark.slow) for form in ("int4", "act-order"))]
+)
 def test_peak_memory(tmp_path, form):
     linear, settings, count = FORMS[form]
     for folder, experts in ("small", 7), ("large", count):

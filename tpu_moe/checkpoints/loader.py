@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from tpu_moe import backends
 from tpu_moe.checkpoints.block import MoeBlock
 from tpu_moe.checkpoints.families import family_of
 from tpu_moe.checkpoints.files import Checkpoint
@@ -50,10 +51,11 @@ def load(
             activation_dtype=activation_dtype,
         )
 
-    # As one more expert, a shared one saves two matmul launches and a pass over the output.
-    # On a mesh it would give one shard all of its work.
+    # As one more expert, a shared one saves the kernels two launches and a pass over the output. XLA would
+    # read it again for each small tile, and on a mesh one shard would get all of its work.
+    backend = backends.choose(None, ("gmm",), "bfloat16" if dtype is None else dtype, ()).backend
     routed, shared = layout.experts, layout.shared
-    if parallel is None and shared is not None and reader.are_alike(routed[0], shared):
+    if backend.name != "xla" and parallel is None and shared and reader.are_alike(routed[0], shared):
         routed, shared = [*routed, shared], None
     return MoeBlock(
         **(small if parallel is None else parallel.replicate(small)),  # type: ignore[arg-type]

@@ -7,12 +7,22 @@ end's to pad. Rows that an operation calls unspecified may hold anything, NaN in
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from jax import Array
 from jax.typing import DTypeLike
 
-from tpu_moe_kernels.operands import Activation, RouterOptions, Rows, ScaledRows, SortedRoutes, Weight
+from tpu_moe_kernels.operands import (
+    Activation,
+    Gathered,
+    RouterOptions,
+    Rows,
+    ScaledRows,
+    SortedRoutes,
+    Transposed,
+    Weight,
+    Weights,
+)
 
 
 @dataclass(frozen=True)
@@ -76,7 +86,7 @@ class Backend(ABC):
     def gmm(
         self,
         lhs: Rows,
-        weights: tuple[Weight, ...],
+        weights: Weights,
         group_sizes: Array,
         *,
         out_dtype: DTypeLike,
@@ -92,13 +102,16 @@ class Backend(ABC):
         The groups follow one another from `first_row` (None is 0); other rows are unspecified.
         Unquantised weights have `lhs`'s dtype. An fp8 `out_dtype` gives `ScaledRows`, rounded as
         `quantize_rows` would round the float32 result.
+
+        A `Transposed` comes with plain rows and no activation. Its float weights are read in place.
+        A back end may decode quantised ones first, and then reports the step "weight_copy".
         """
 
     @abstractmethod
     def gather_gmm(
         self,
         x: Rows,
-        weights: tuple[Weight, ...],
+        weights: Weights,
         routes: SortedRoutes,
         *,
         out_dtype: DTypeLike,
@@ -107,11 +120,17 @@ class Backend(ABC):
     ) -> Rows:
         """The layer's first half: `gmm` of the rows `x[routes.token_of_row]`."""
 
+    def gather_products(
+        self, x: Array, weights: tuple[Weight, ...], routes: SortedRoutes, **options: Any
+    ) -> tuple[Rows, ...]:
+        """`gather_gmm` with each weight alone: what the activation takes, which the backward pass needs."""
+        return tuple(self.gather_gmm(x, (weight,), routes, **options) for weight in weights)
+
     @abstractmethod
     def gmm_reduce(
         self,
         hidden: Rows,
-        weight: Weight,
+        weight: Weight | Transposed,
         routes: SortedRoutes,
         route_weights: Array,
         *,
@@ -120,6 +139,26 @@ class Backend(ABC):
         row_scale: Array | None = None,
     ) -> Array:
         """The layer's second half: `gmm` into rows of `row_dtype`, then their `gather_reduce`."""
+
+    @abstractmethod
+    def weight_gradient(
+        self,
+        lhs: Array | Gathered,
+        rhs: Array | Gathered,
+        group_sizes: Array,
+        *,
+        out_dtype: DTypeLike,
+        first_row: Array | None = None,
+        parts: int = 1,
+    ) -> tuple[Array, ...]:
+        """For `lhs[M, A]` and `rhs[M, parts * B]`, an array `[G, A, B]` for each part of rhs's columns:
+
+            out[i][g] = lhs[rows of g].T @ rhs[rows of g, i * B : (i + 1) * B]       summed in float32
+
+        The groups are as in `gmm`. An empty one gives exact zeros, and no row, which may hold NaN, reaches
+        a group that is not its own. The two sides have one dtype, and `out_dtype` is that or float32.
+        At most one side is `Gathered`, and then `first_row` is None. For a bias, A is 1.
+        """
 
     @abstractmethod
     def quantize_rows(self, x: Array) -> ScaledRows:

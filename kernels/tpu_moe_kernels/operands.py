@@ -47,6 +47,33 @@ class Weight:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class Transposed:
+    """Weights of one shape as the backward pass reads them. Their biases are left out.
+
+    lhs @ matrix(g) = sum over i of lhs[:, i * w : (i + 1) * w] @ parts[i].matrix(g).T      w = parts[0].width
+    """
+
+    parts: tuple[Weight, ...]
+
+    @property
+    def depth(self) -> int:
+        return len(self.parts) * self.parts[0].width
+
+    @property
+    def width(self) -> int:
+        return self.parts[0].depth
+
+
+Weights = tuple[Weight, ...] | tuple[Transposed]
+"""What one matmul multiplies its rows by."""
+
+
+def alone(weight: Weight | Transposed) -> Weights:
+    return (weight,)  # type: ignore[return-value]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class ScaledRows:
     """Activations in fp8: element `[r, c]` is `values[r, c] * scale[r, c // ROW_SCALE_WIDTH]`."""
 
@@ -72,6 +99,15 @@ class SortedRoutes:
     @property
     def token_of_row(self) -> Array:
         return self.route_of_row // self.row_of_route.shape[1]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Gathered:
+    """The rows `x[routes.token_of_row]`, which a back end may read from `x[T, C]` in place."""
+
+    x: Array
+    routes: SortedRoutes
 
 
 @dataclass(frozen=True, kw_only=True)

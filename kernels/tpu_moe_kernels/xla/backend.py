@@ -1,7 +1,7 @@
 """`XlaBackend`. A subclass that has kernels for some operations inherits the rest."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import jax
@@ -10,9 +10,20 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from tpu_moe_kernels.backend import Backend
-from tpu_moe_kernels.operands import Activation, RouterOptions, Rows, ScaledRows, SortedRoutes, Weight
+from tpu_moe_kernels.operands import (
+    Activation,
+    Gathered,
+    RouterOptions,
+    Rows,
+    ScaledRows,
+    SortedRoutes,
+    Transposed,
+    Weight,
+    Weights,
+    alone,
+)
 from tpu_moe_kernels.xla import formats, routing
-from tpu_moe_kernels.xla.gmm import choose_tile_rows, gmm
+from tpu_moe_kernels.xla.gmm import choose_tile_rows, gmm, weight_gradient
 
 
 def take_rows(x: Array, indices: Array) -> Array:
@@ -50,7 +61,7 @@ class XlaBackend(Backend):
     def gmm(
         self,
         lhs: Rows,
-        weights: tuple[Weight, ...],
+        weights: Weights,
         group_sizes: Array,
         *,
         out_dtype: DTypeLike,
@@ -74,7 +85,7 @@ class XlaBackend(Backend):
     def gather_gmm(
         self,
         x: Rows,
-        weights: tuple[Weight, ...],
+        weights: Weights,
         routes: SortedRoutes,
         *,
         out_dtype: DTypeLike,
@@ -95,7 +106,7 @@ class XlaBackend(Backend):
     def gmm_reduce(
         self,
         hidden: Rows,
-        weight: Weight,
+        weight: Weight | Transposed,
         routes: SortedRoutes,
         route_weights: Array,
         *,
@@ -103,10 +114,55 @@ class XlaBackend(Backend):
         out_dtype: DTypeLike,
         row_scale: Array | None = None,
     ) -> Array:
-        rows = self.gmm(hidden, (weight,), routes.group_sizes, out_dtype=row_dtype, row_scale=row_scale)
+        rows = self.gmm(hidden, alone(weight), routes.group_sizes, out_dtype=row_dtype, row_scale=row_scale)
         assert not isinstance(rows, ScaledRows)
         sum_dtype = out_dtype if jnp.dtype(out_dtype) == rows.dtype else jnp.float32
         return self.gather_reduce(rows, routes.row_of_route, route_weights, sum_dtype).astype(out_dtype)
+
+    def weight_gradient(
+        self,
+        lhs: Array | Gathered,
+        rhs: Array | Gathered,
+        group_sizes: Array,
+        *,
+        out_dtype: DTypeLike,
+        first_row: Array | None = None,
+        parts: int = 1,
+    ) -> tuple[Array, ...]:
+        lhs, rhs = self._rows(lhs), self._rows(rhs)
+        tile_rows = choose_tile_rows(len(lhs), len(group_sizes))
+        with self._step("xla_weight_gradient", f"a loop over each group's {tile_rows}-row tiles"):
+            return weight_gradient(
+                lhs,
+                rhs,
+                group_sizes,
+                tile_rows=tile_rows,
+                out_dtype=out_dtype,
+                first_row=first_row,
+                parts=parts,
+            )
+
+    def _rows(self, rows: Array | Gathered) -> Array:
+        if not isinstance(rows, Gathered):
+            return rows
+        filled = rows.routes.group_sizes.sum(dtype=jnp.int32)
+        return self.gather(rows.x, rows.routes.token_of_row, jnp.int32(0), filled)
+
+    def _decoded(self, weight: Weight, groups: int, dtype: DTypeLike) -> Weight:
+        """A quantised weight as plain floats with no bias, for a kernel that cannot read it transposed."""
+        if weight.scale is None:
+            return weight
+        self.report("weight_copy", f"the backward pass decodes the weights to {jnp.dtype(dtype)}")
+        first, weight = weight.first_expert, replace(weight, first_expert=None)
+        if first is not None:  # only this layer of a stack
+            weight = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, first, groups), weight)
+        weight = self.unpack(weight)
+        assert weight.scale is not None and weight.block_shape is not None
+        values = formats.decode(
+            weight.values, weight.scale, weight.zero_point, weight.global_scale, weight.block_shape
+        )
+        values = values[:, :, weight.first_column : weight.first_column + weight.width].astype(dtype)
+        return Weight(values=values, depth=weight.depth, width=weight.width)
 
     def quantize_rows(self, x: Array) -> ScaledRows:
         with self._step("xla_quantize_rows"):

@@ -34,6 +34,7 @@ STEPS = {
     "moe_sum_reduce": ({"xla_sum_reduce"}, set()),
     "ep_moe_pre_reorder": ({"xla_scatter_scaled"}, set()),
     "fused_add_rmsnorm": ({"xla_add_rmsnorm"}, set()),
+    "weight_gradient": ({"xla_weight_gradient"}, {"tensor_core_weight_gradient"}),
     "route": ({"xla_route"}, set()),
 }
 KERNEL_NAME = re.compile(r"\b(?:hopper_|tensor_core_|ragged_gather\w*_v)\w+")
@@ -78,13 +79,14 @@ class Target:
         """Calls `operation` on this back end, and checks that its kernels did the work."""
         return self.run_inside(operation, lambda: operation(*args, backend=self.backend, **options))
 
-    def run_inside(self, operation, function):
-        """As `run`, for a `function()` that calls `operation`."""
+    def run_inside(self, operation, function, backward=()):
+        """As `run`, for a `function()` that calls `operation`, and runs the `backward` steps too."""
         with self.active() as simulation:
             names = step_names(jax.make_jaxpr(function)().jaxpr)
             result = jax.block_until_ready(function())
 
-        xla_steps, tpu_kernels = STEPS[operation.__name__]
+        steps = [STEPS[name] for name in (operation.__name__, *backward)]
+        xla_steps, tpu_kernels = (set().union(*sets) for sets in zip(*steps, strict=True))
         kernels = {name for name in names if not name.startswith("xla_")}
         if self.backend == "xla" or (self.backend == "tpu" and operation is tpu_moe.route):
             assert xla_steps <= names and not kernels, names

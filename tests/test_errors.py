@@ -160,13 +160,6 @@ def test_more_routes_than_int32_can_number_are_refused():
         tpu_moe.explain(x, experts(), Routing(ids, ids.update(dtype=jnp.float32)))
 
 
-@pytest.mark.versions
-@pytest.mark.parametrize("transform", [jax.grad, jax.jacfwd])
-def test_differentiation_is_refused(transform):
-    with pytest.raises(NotImplementedError, match="fused_moe_gmm cannot be differentiated"):
-        transform(lambda x: layer(x=x).sum())(X)
-
-
 def test_a_frozen_layer_may_sit_inside_a_differentiated_function():
     gradient = jax.grad(lambda x: (x * layer(x=jax.lax.stop_gradient(x))).sum())(X)
     np.testing.assert_array_equal(gradient, layer())

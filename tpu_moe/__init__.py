@@ -5,6 +5,7 @@ from tpu_moe.backends import kernel_versions, simulate
 from tpu_moe.checkpoints import MoeBlock, load_moe_block
 from tpu_moe.experts import Experts
 from tpu_moe.layer import explain, fused_moe_gmm
+from tpu_moe.losses import load_balancing_loss
 from tpu_moe.ops import (
     ep_moe_pre_reorder,
     fused_add_rmsnorm,
@@ -32,6 +33,7 @@ __all__ = [
     "gmm",
     "interop",
     "kernel_versions",
+    "load_balancing_loss",
     "load_moe_block",
     "moe_sum_reduce",
     "place",

@@ -18,6 +18,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 from jax.typing import DTypeLike
 
 from tpu_moe import checks
+from tpu_moe.transforms import NO_GRADIENT, Operation
 from tpu_moe_kernels.backend import Backend, Step
 from tpu_moe_kernels.operands import Weight
 from tpu_moe_kernels.xla import XlaBackend, vary_like
@@ -185,32 +186,52 @@ def unpack(owner: str, weight: Weight) -> Weight:
     return weight
 
 
-def compiled(name: str) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
+def compiled(
+    name: str,
+    *,
+    rule: Callable[..., Any] | None = None,
+    backward: Callable[..., Any] | None = None,
+    per_token: Sequence[str] = (),
+    transformed: bool = False,
+) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
     """Jits `function(backend, *arrays, **options)`, with the back end and the options static.
 
     Equal calls, such as a model's identical layers, are then traced and lowered once.
+
+    Args:
+        rule: Its `transforms.Rule`, which also takes the back end first and the options last.
+        backward: In place of a `rule` whose forward pass is the function itself. It takes
+            `(backend, wanted, result, *arrays, **options)`, and returns the rule's `backward`.
+        per_token: Those of `transforms.Operation`, by name.
+        transformed: Lets JAX differentiate and batch the function's own code, which must then reach
+            kernels only through other operations.
     """
 
-    @jax.custom_jvp
-    def forward_only(arrays: Any) -> Any:
-        return arrays
-
-    @forward_only.defjvp
-    def refuse(primals: Any, tangents: Any) -> Any:
-        raise NotImplementedError(
-            f"tpu_moe.{name} cannot be differentiated; pass its arguments through jax.lax.stop_gradient"
-        )
-
     def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
+        parameters = inspect.signature(function).parameters
+        positions = [list(parameters).index(argument) - 1 for argument in per_token]
+
+        def usual_rule(backend: Backend, wanted: Any, *arrays: Any, **options: Any) -> tuple[Result, Any]:
+            assert backward is not None
+            result = function(backend, *arrays, **options)
+            return result, backward(backend, wanted, result, *arrays, **options)
+
+        own_rule = rule if backward is None else usual_rule
+
         def call(backend: Backend, *arrays: Any, **options: Any) -> Result:
+            run: Callable[..., Result] = functools.partial(function, backend, **options)
+            if not transformed:
+                gradient = (
+                    NO_GRADIENT if own_rule is None else functools.partial(own_rule, backend, **options)
+                )
+                context = functools.partial(_naming_the_chip, backend)
+                run = Operation(name, run, gradient, positions, context)
             # Under shard_map, kernels then see operands that all vary over the same axes.
-            arrays = vary_like(forward_only(arrays), arrays)
             with _naming_the_chip(backend, arrays):
-                return function(backend, *arrays, **options)
+                return run(*vary_like(arrays, arrays))
 
         call.__name__ = call.__qualname__ = name
-        parameters = inspect.signature(function).parameters.values()
-        options = [parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
+        options = [p.name for p in parameters.values() if p.kind is p.KEYWORD_ONLY]
         return jax.jit(call, static_argnums=0, static_argnames=options)
 
     return decorate

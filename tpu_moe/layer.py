@@ -11,12 +11,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from tpu_moe import backends, checks
+from tpu_moe import backends, checks, float16
 from tpu_moe.backends import Choice, Explanation
 from tpu_moe.experts import Experts
+from tpu_moe.gradients.layer import layer_rule
 from tpu_moe.parallel import Parallel, ShardedExperts, mesh
 from tpu_moe.parallel.layer import layer_on_mesh
 from tpu_moe.projection import multiply, reorder_columns
@@ -82,7 +83,7 @@ def explain(
     return Explanation.of(choice, layer, *arrays, **options)
 
 
-@backends.compiled("fused_moe_gmm")
+@backends.compiled("fused_moe_gmm", rule=layer_rule, per_token=("x", "routing", "shared_gate"))
 def layer_on_one_device(
     backend: Backend,
     x: Rows,
@@ -100,9 +101,9 @@ def layer_on_one_device(
 
     `dtype` is x's, or the one that it was quantised from.
     """
-    tokens = x
+    tokens: Rows
     if isinstance(x, ScaledRows):
-        x = x.values
+        tokens, x = jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), x), x.values
     elif x.size == 0:
         return jnp.zeros_like(x, out_dtype)
     else:
@@ -175,20 +176,13 @@ def _count(tokens: Rows) -> int:
 
 
 def _intermediate_dtypes(tokens: Rows, dtype: DTypeLike) -> tuple[DTypeLike, DTypeLike]:
-    """What the first and the second matmul write. Float16 could overflow on the way to a result that fits."""
-    safe_dtype = jnp.float32 if dtype == jnp.float16 else dtype
+    """What the first and the second matmul write."""
+    safe_dtype = float16.safe_dtype(dtype)
     return FP8 if isinstance(tokens, ScaledRows) else safe_dtype, safe_dtype
 
 
 def _narrow(hidden: Rows, dtype: DTypeLike) -> tuple[Rows, Array | None]:
-    """Fits float32 rows into float16 by a power of two each, and returns the factors that undo it."""
-    if dtype != jnp.float16 or isinstance(hidden, ScaledRows):
-        return hidden, None
-    largest = jnp.abs(hidden).max(axis=1)
-    # Biased float32 exponents. A row's largest element lands in [2^14, 2^15).
-    exponent = jnp.maximum((lax.bitcast_convert_type(largest, jnp.int32) >> 23) - 14, 1)
-    factor, inverse = (lax.bitcast_convert_type(e << 23, jnp.float32) for e in (254 - exponent, exponent))
-    return (hidden * factor[:, None]).astype(jnp.float16), inverse
+    return (hidden, None) if isinstance(hidden, ScaledRows) else float16.narrow_rows(hidden, dtype)
 
 
 def _prepare(

@@ -10,7 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from tpu_moe import backends, checks
-from tpu_moe.projection import Projection, multiply
+from tpu_moe.gradients import ops as gradients
+from tpu_moe.projection import Projection, group_bounds, multiply, zero_outside
 from tpu_moe.quantization import Quantized
 from tpu_moe_kernels.backend import Backend
 from tpu_moe_kernels.operands import ScaledRows
@@ -45,7 +46,7 @@ def ragged_gather(
     return _gather(chosen, x, indices, start, end)
 
 
-@backends.compiled("ragged_gather")
+@backends.compiled("ragged_gather", backward=gradients.gather)
 def _gather(backend: Backend, x: Array, indices: Array, start: Array, end: Array) -> Array:
     if x.size == 0 or indices.size == 0:
         return jnp.zeros((len(indices), x.shape[1]), x.dtype)
@@ -88,7 +89,7 @@ def ragged_gather_reduce(
     return _gather_reduce(chosen, x, indices, weights, valid, top_k=top_k)
 
 
-@backends.compiled("ragged_gather_reduce")
+@backends.compiled("ragged_gather_reduce", backward=gradients.gather_reduce)
 def _gather_reduce(
     backend: Backend, x: Array, indices: Array, weights: Array, valid: Array, *, top_k: int
 ) -> Array:
@@ -152,7 +153,7 @@ def gmm(
     return _gmm(chosen, lhs, projection, group_sizes, group_offset, out_dtype=out_dtype)
 
 
-@backends.compiled("gmm")
+@backends.compiled("gmm", backward=gradients.gmm)
 def _gmm(
     backend: Backend,
     lhs: Array,
@@ -165,18 +166,13 @@ def _gmm(
     rows = len(lhs)
     if rows == 0:
         return jnp.zeros((0, rhs.width), out_dtype)
-    # Sizes that are negative, or that pass the end of lhs, must not lead a kernel out of bounds.
-    sizes = checks.as_int32(group_sizes).clip(0, rows)
-    bounds = jnp.cumulative_sum(sizes, dtype=jnp.int32, include_initial=True).clip(0, rows)
-    if group_offset is not None:
-        bounds = jnp.take(bounds, group_offset + jnp.arange(rhs.leading[0] + 1), mode="clip")
+    bounds = group_bounds(group_sizes, group_offset, rhs.leading[0], rows)
     first_row = None if group_offset is None else bounds[0]
     out = multiply(
         backend, lhs, rhs.operands(backend, None), jnp.diff(bounds), out_dtype=out_dtype, first_row=first_row
     )
     assert not isinstance(out, ScaledRows)
-    row = jnp.arange(rows, dtype=jnp.int32)[:, None]
-    return jnp.where((row >= bounds[0]) & (row < bounds[-1]), out, 0)
+    return zero_outside(out, bounds)
 
 
 def moe_sum_reduce(
@@ -195,7 +191,7 @@ def moe_sum_reduce(
     return _sum_reduce(chosen, x, factor, constant=1.0)
 
 
-@backends.compiled("moe_sum_reduce")
+@backends.compiled("moe_sum_reduce", backward=gradients.sum_reduce)
 def _sum_reduce(backend: Backend, x: Array, factor: Array | None, *, constant: float) -> Array:
     if x.size == 0:
         return jnp.zeros((x.shape[0], x.shape[2]), x.dtype)
@@ -336,7 +332,7 @@ def fused_add_rmsnorm(
     return _add_rmsnorm(chosen, x, residual, weight, eps=eps, weight_offset=weight_offset)
 
 
-@backends.compiled("fused_add_rmsnorm")
+@backends.compiled("fused_add_rmsnorm", backward=gradients.add_rmsnorm, per_token=("x", "residual"))
 def _add_rmsnorm(
     backend: Backend, x: Array, residual: Array, weight: Array, *, eps: float, weight_offset: float
 ) -> tuple[Array, Array]:

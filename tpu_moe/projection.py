@@ -238,3 +238,18 @@ def reorder_columns(
     return jnp.take_along_axis(
         rows, jnp.take(row_order, group_of_row, axis=0, mode="clip"), axis=1, mode="clip"
     )
+
+
+def group_bounds(group_sizes: Array, group_offset: Array | None, groups: int, rows: int) -> Array:
+    """Where each of `groups` groups from `group_offset` starts, and where the last one ends."""
+    # Sizes that are negative, or that pass the last row, must not lead a kernel out of bounds.
+    sizes = checks.as_int32(group_sizes).clip(0, rows)
+    bounds = jnp.cumulative_sum(sizes, dtype=jnp.int32, include_initial=True).clip(0, rows)
+    if group_offset is None:
+        return bounds
+    return jnp.take(bounds, group_offset + jnp.arange(groups + 1), mode="clip")
+
+
+def zero_outside(rows: Array, bounds: Array) -> Array:
+    row = jnp.arange(len(rows), dtype=jnp.int32)[:, None]
+    return jnp.where((row >= bounds[0]) & (row < bounds[-1]), rows, 0)

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from tpu_moe import backends, checks
+from tpu_moe.gradients import routing as gradients
 from tpu_moe.parallel import Parallel, mesh
 from tpu_moe_kernels.backend import Backend
 from tpu_moe_kernels.operands import RouterOptions, static
@@ -152,35 +153,43 @@ def route(
     parallel = mesh.token_split_of(logits) if parallel is None else mesh.checked(parallel)
     located = logits if parallel is None else mesh.array_on(parallel)
     chosen = backends.choose(backend, ("route",), logits.dtype, located).backend
-    ids, weights = _route(chosen, logits, bias, valid, options=options, parallel=parallel)
+    if parallel is None or math.prod(logits.shape) == 0:
+        ids, weights = _route(chosen, logits, bias, valid, options=options)
+    else:
+        ids, weights = _route_on_mesh(chosen, logits, bias, valid, options=options, parallel=parallel)
     return Routing(ids, weights, bool(on_input), valid)
 
 
-@backends.compiled("route")
+@backends.compiled("route", backward=gradients.route, per_token=("logits", "valid"))
 def _route(
+    backend: Backend, logits: Array, bias: Array | None, valid: Array | None, *, options: RouterOptions
+) -> tuple[Array, Array]:
+    shape = (*logits.shape[:-1], options.top_k)
+    if logits.size == 0:
+        return jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
+    bias = None if bias is None else bias.astype(jnp.float32)
+    valid = None if valid is None else valid.ravel()
+    ids, weights = backend.route(logits.reshape(-1, logits.shape[-1]), options, bias, valid)
+    return ids.reshape(shape), weights.reshape(shape)
+
+
+@backends.compiled("route", transformed=True)
+def _route_on_mesh(
     backend: Backend,
     logits: Array,
     bias: Array | None,
     valid: Array | None,
     *,
     options: RouterOptions,
-    parallel: Parallel | None = None,
+    parallel: Parallel,
 ) -> tuple[Array, Array]:
-    shape = (*logits.shape[:-1], options.top_k)
-    if logits.size == 0:
-        return jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
-    bias = None if bias is None else bias.astype(jnp.float32)
-    if parallel is not None:
-        # XLA cannot split a kernel over devices, and it gathers the operand of its own top_k.
-        return mesh.for_each_token(
-            parallel,
-            lambda own, bias: _route(backend, own[0], bias, own[1], options=options),
-            (logits, valid),
-            bias,
-        )
-    valid = None if valid is None else valid.ravel()
-    ids, weights = backend.route(logits.reshape(-1, logits.shape[-1]), options, bias, valid)
-    return ids.reshape(shape), weights.reshape(shape)
+    """XLA cannot split a kernel over devices, and it gathers the operand of its own top_k."""
+    return mesh.for_each_token(
+        parallel,
+        lambda own, bias: _route(backend, own[0], bias, own[1], options=options),
+        (logits, valid),
+        bias,
+    )
 
 
 def _token_mask(name: str, valid: Any, per_token: Array) -> Array | None:

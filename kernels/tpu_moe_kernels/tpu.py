@@ -17,8 +17,18 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from tpu_moe_kernels import sparse_core
-from tpu_moe_kernels.operands import Activation, Rows, ScaledRows, SortedRoutes, Weight
-from tpu_moe_kernels.tensor_core import layout, rowwise
+from tpu_moe_kernels.operands import (
+    Activation,
+    Gathered,
+    Rows,
+    ScaledRows,
+    SortedRoutes,
+    Transposed,
+    Weight,
+    Weights,
+    alone,
+)
+from tpu_moe_kernels.tensor_core import layout, rowwise, weight_gradient
 from tpu_moe_kernels.tensor_core.chip import chip_info
 from tpu_moe_kernels.tensor_core.gmm import gmm, plan_gmm
 from tpu_moe_kernels.xla import XlaBackend
@@ -76,7 +86,7 @@ class TpuBackend(XlaBackend):
     def gmm(
         self,
         lhs: Rows,
-        weights: tuple[Weight, ...],
+        weights: Weights,
         group_sizes: Array,
         *,
         out_dtype: DTypeLike,
@@ -90,7 +100,7 @@ class TpuBackend(XlaBackend):
     def gather_gmm(
         self,
         x: Rows,
-        weights: tuple[Weight, ...],
+        weights: Weights,
         routes: SortedRoutes,
         *,
         out_dtype: DTypeLike,
@@ -98,16 +108,24 @@ class TpuBackend(XlaBackend):
         activation: Activation | None = None,
     ) -> Rows:
         options: dict[str, Any] = {"out_dtype": out_dtype, "activation": activation}
-        if not self._gathers_packed:
+        # Packed rows cannot be cut into a run for each weight.
+        if not self._gathers_packed or (isinstance(weights[0], Transposed) and len(weights[0].parts) > 1):
             return super().gather_gmm(x, weights, routes, row_scale=row_scale, **options)
         rows = jax.tree.map(lambda array: self._gather_packed(array, routes.row_of_route), x)
         options.update(rows=routes.row_of_route.size, lhs_dtype=_values(x).dtype)
         return self._matmul(rows, weights, routes.group_sizes, None, row_scale, **options)
 
+    def gather_products(
+        self, x: Array, weights: tuple[Weight, ...], routes: SortedRoutes, **options: Any
+    ) -> tuple[Rows, ...]:
+        rows = self._routed_rows(Gathered(x, routes))
+        options.update(rows=routes.row_of_route.size, lhs_dtype=x.dtype)
+        return tuple(self._matmul(rows, (w,), routes.group_sizes, None, None, **options) for w in weights)
+
     def gmm_reduce(
         self,
         hidden: Rows,
-        weight: Weight,
+        weight: Weight | Transposed,
         routes: SortedRoutes,
         route_weights: Array,
         *,
@@ -119,7 +137,7 @@ class TpuBackend(XlaBackend):
             dtypes = {"row_dtype": row_dtype, "out_dtype": out_dtype}
             return super().gmm_reduce(hidden, weight, routes, route_weights, row_scale=row_scale, **dtypes)
         options = {"out_dtype": row_dtype, "out_words": sparse_core.packed_width(weight.width)}
-        words = _values(self._matmul(hidden, (weight,), routes.group_sizes, None, row_scale, **options))
+        words = _values(self._matmul(hidden, alone(weight), routes.group_sizes, None, row_scale, **options))
         self._report_gather_reduce(words, routes.row_of_route, out_dtype, packed=True)
         return sparse_core.gather_reduce_packed(
             words,
@@ -129,6 +147,32 @@ class TpuBackend(XlaBackend):
             out_dtype,
             version=self.gather_reduce_version,
         )
+
+    def weight_gradient(
+        self,
+        lhs: Array | Gathered,
+        rhs: Array | Gathered,
+        group_sizes: Array,
+        *,
+        out_dtype: DTypeLike,
+        first_row: Array | None = None,
+        parts: int = 1,
+    ) -> tuple[Array, ...]:
+        left, right = (side.x if isinstance(side, Gathered) else side for side in (lhs, rhs))
+        rows = len(right if isinstance(lhs, Gathered) else left)
+        lhs, rhs = self._routed_rows(lhs), self._routed_rows(rhs) if parts == 1 else self._rows(rhs)
+        plan = weight_gradient.plan_weight_gradient(
+            chip=self.chip,
+            rows=rows,
+            groups=len(group_sizes),
+            widths=(left.shape[1], right.shape[1] // parts),
+            packing=tuple(side.dtype.itemsize // left.dtype.itemsize for side in (lhs, rhs)),
+            parts=parts,
+            dtype=left.dtype,
+            out_dtype=jnp.dtype(out_dtype),
+        )
+        self.report(weight_gradient.NAME, str(plan))
+        return weight_gradient.weight_gradient(lhs, rhs, group_sizes, first_row, plan=plan)
 
     def quantize_rows(self, x: Array) -> ScaledRows:
         self.report("tensor_core_quantize_rows")
@@ -172,6 +216,12 @@ class TpuBackend(XlaBackend):
         self.report("ragged_gather_v2", sparse_core.describe_gather_packed(x, rows.shape[1]))
         return sparse_core.gather_packed(x, rows, num_rows=num_rows)
 
+    def _routed_rows(self, rows: Array | Gathered) -> Array:
+        """Packed, if the gather packs them."""
+        if isinstance(rows, Gathered) and self._gathers_packed:
+            return self._gather_packed(rows.x, rows.routes.row_of_route)
+        return self._rows(rows)
+
     def _report_gather_reduce(self, x: Array, rows: Array, out_dtype: DTypeLike, *, packed: bool) -> None:
         version = self.gather_reduce_version
         detail = sparse_core.describe_gather_reduce(x, rows.shape, out_dtype, version, packed=packed)
@@ -180,7 +230,7 @@ class TpuBackend(XlaBackend):
     def _matmul(
         self,
         lhs: Rows,
-        weights: tuple[Weight, ...],
+        weights: Weights,
         group_sizes: Array,
         first_row: Array | None,
         row_scale: Array | None,
@@ -188,8 +238,12 @@ class TpuBackend(XlaBackend):
     ) -> Rows:
         """`options` are those of `plan_gmm`. Packed rows need `rows` and `lhs_dtype` among them."""
         groups = len(group_sizes)
-        weights = tuple(self._readable(weight, groups) for weight in weights)
         options = {"rows": len(_values(lhs)), "lhs_dtype": _values(lhs).dtype, **options}
+        if isinstance(weights[0], Transposed):
+            parts = tuple(self._decoded(part, groups, options["lhs_dtype"]) for part in weights[0].parts)
+            weights = (Transposed(parts),)
+        else:
+            weights = tuple(self._readable(weight, groups) for weight in weights)
         plan = plan_gmm(groups=groups, weights=weights, chip=self.chip, **options)
         self.report(plan.name, str(plan.tiles))
         return gmm(lhs, weights, group_sizes, first_row, row_scale, plan=plan)

@@ -75,11 +75,11 @@ def readers(jaxpr, variables):
         if not positions:
             continue
         name, inner = equation.primitive.name, next(iter(jaxprs_in_params(equation.params)), None)
-        if name in ("pvary", "reshard", "custom_jvp_call"):  # the last is the identity that refuses gradients
+        if name in ("pvary", "reshard"):
             variables |= {id(equation.outvars[i]) for i in positions}
         elif name == "reshape" and equation.outvars[0].aval.shape[-1] == equation.invars[0].aval.shape[-1]:
             variables.add(id(equation.outvars[0]))  # regrouping whole rows moves nothing
-        elif name in ("jit", "shard_map", "closed_call", "custom_vmap_call", "scan"):
+        elif name in ("jit", "shard_map", "closed_call", "custom_vmap_call", "scan", "tpu_moe_call"):
             found |= readers(inner, [inner.invars[i] for i in positions])
         else:
             found.add(name)

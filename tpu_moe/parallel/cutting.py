@@ -88,6 +88,30 @@ def bias_once(bias: Array | None, keeps_bias: Array | bool) -> Array | None:
     return None if bias is None else jnp.where(keeps_bias, bias, 0)
 
 
+def freeze_padding(shard: Experts, real_rows: Array | None, keeps_bias: Array) -> Experts:
+    """The same tensor shard, whose zeros in down get no gradient: training would make them count.
+
+    They are the rows from `real_rows` (None if no shard has any), and the bias in all shards but one.
+    """
+
+    def freeze(path: tuple[Any, ...], array: Array) -> Array:
+        if path[-1].name == "bias":
+            return _gradient_where(keeps_bias, array)
+        if real_rows is None or shard.output.float_dtype is None:
+            return array
+        return _gradient_where(jnp.arange(array.shape[ROWS])[:, None] < real_rows, array)
+
+    return updated(shard, output=jax.tree_util.tree_map_with_path(freeze, shard.output))
+
+
+@jax.custom_jvp
+def _gradient_where(mask: Array, array: Array) -> Array:
+    return array
+
+
+_gradient_where.defjvp(lambda primals, tangents: (primals[1], jnp.where(primals[0], tangents[1], 0)))
+
+
 def _take_run(matrix: Matrix, side: int, first: Array | int, width: int, block: int) -> Matrix:
     if not isinstance(matrix, Quantized):
         return jnp.take(matrix, first + jnp.arange(width), side, mode="clip")

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
@@ -25,6 +26,7 @@ from tpu_moe.experts import Experts
 from tpu_moe.parallel import mesh
 from tpu_moe.parallel.mesh import Parallel
 from tpu_moe.parallel.placement import ShardedExperts, access
+from tpu_moe.transforms import Operation
 from tpu_moe_kernels.backend import Backend
 from tpu_moe_kernels.operands import Rows, ScaledRows
 from tpu_moe_kernels.xla import dequantize_rows, vary_like
@@ -53,7 +55,7 @@ def reduction_dtype(parallel: Parallel, top_k: int, has_shared: bool, out_dtype:
     return out_dtype if is_safe or not (parallel.reduce and parallel.weight_axes) else jnp.float32
 
 
-@backends.compiled("fused_moe_gmm_on_mesh")
+@backends.compiled("fused_moe_gmm_on_mesh", transformed=True)
 def layer_on_mesh(
     backend: Backend,
     x: Array,
@@ -81,6 +83,8 @@ def layer_on_mesh(
 
     def on_device(batch: _Batch, arrays: list[Experts]) -> Array:
         own = [weight.own_shard(part) for weight, part in zip(weights, arrays, strict=True)]
+        # Marked once, so that their gradients are summed over the token shards once, not for each chunk.
+        own = vary_like(own, batch)
         first_expert = (
             mesh.shard_index(parallel.expert_axes) * cut.shard_experts if parallel.expert_axes else None
         )
@@ -184,7 +188,8 @@ def _gather(backend: Backend, parallel: Parallel, fp8_activations: bool, batch: 
     values, scale = x, None
     # Tokens that the matmul will quantise lose nothing by travelling so.
     if fp8_activations or parallel.gather_dtype is not None:
-        rows = backend.quantize_rows(x)
+        refusal = " with fp8 activations or an fp8 gather; leave activation_dtype and gather_dtype out"
+        rows = Operation("fused_moe_gmm", backend.quantize_rows, refusal)(x)
         values, scale = rows.values, rows.scale
     backend.report("all_gather", f"tokens as {values.dtype}, and their routes, over {', '.join(axes)}")
 
@@ -196,6 +201,7 @@ def _gather(backend: Backend, parallel: Parallel, fp8_activations: bool, batch: 
     return _Batch(rows if fp8_activations else dequantize_rows(rows).astype(x.dtype), routing, gate)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _gather_as_words(tree: Any, axes: mesh.Axes) -> Any:
     """Gathers `[T, columns]` arrays of 32-bit numbers or flags in one collective, bit for bit."""
     arrays, structure = jax.tree.flatten(tree)
@@ -212,6 +218,19 @@ def _gather_as_words(tree: Any, axes: mesh.Axes) -> Any:
             for a, piece in zip(arrays, pieces, strict=True)
         ),
     )
+
+
+@functools.partial(_gather_as_words.defjvp, symbolic_zeros=True)
+def _gather_tangents(axes: mesh.Axes, primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+    """Bits have no gradient, so the tangents travel as floats."""
+
+    def gather(array: Array, tangent: Any) -> Any:
+        if isinstance(tangent, SymbolicZero):
+            return SymbolicZero(jax.typeof(array).to_tangent_aval())
+        return lax.all_gather(tangent, axes, tiled=True)
+
+    gathered = _gather_as_words(primals[0], axes)
+    return gathered, jax.tree.map(gather, gathered, tangents[0])
 
 
 def _add_shared(

@@ -371,7 +371,19 @@ def access(
 
     _check_fit(experts.cut, cut, shared)
     if not experts.side_by_side:
-        return Access(experts.shards, _specs(experts.shards, parallel.weight_axes), lambda a: a, experts.cut)
+        placed = experts.cut
+
+        def with_frozen_padding(part: Experts) -> Experts:
+            if placed.tensor_shards == 1:
+                return part
+            index = mesh.shard_index(parallel.tensor_axes)
+            size, width = placed.intermediate_size, placed.shard_width
+            real_rows = None if size == width * placed.tensor_shards else size - index * width
+            return cutting.freeze_padding(part, real_rows, index == 0)
+
+        return Access(
+            experts.shards, _specs(experts.shards, parallel.weight_axes), with_frozen_padding, placed
+        )
 
     def own_shard(part: Experts) -> Experts:
         if not parallel.tensor_axes:

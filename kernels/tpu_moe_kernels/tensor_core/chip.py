@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax._src.pallas.mosaic.tpu_info import chip_version_from_device_kind
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -53,6 +53,11 @@ def bits(dtype: DTypeLike) -> int:
 def row_multiple(dtype: DTypeLike) -> int:
     """The rows that one vector register holds: narrow types stack several in a sublane."""
     return SUBLANES * 32 // bits(dtype)
+
+
+def precision(dtype: DTypeLike) -> lax.Precision:
+    """By default a chip rounds float32 operands to bfloat16."""
+    return lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
 
 
 def block_bytes(rows: int, columns: int, dtype: DTypeLike) -> int:

@@ -6,6 +6,7 @@ cheap when the rows are few; smaller blocks are scaled first, so that the matrix
 """
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,7 +14,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from tpu_moe_kernels.operands import ROW_SCALE_WIDTH, Weight
-from tpu_moe_kernels.tensor_core.chip import LANES, bits
+from tpu_moe_kernels.tensor_core.chip import LANES, bits, precision
 from tpu_moe_kernels.tensor_core.layout import FLOAT4_LAYOUT, columns_per_scale, rows_per_scale
 
 _SLAB_DEPTH = 1024  # bounds the decoded values that are alive at once
@@ -84,12 +85,16 @@ class WeightTile:
             if not (is_direct and values.dtype == lhs.dtype):
                 values = self._decode(values, start, stop, scaled=not scale_product).astype(lhs.dtype)
 
-        # By default a chip rounds float32 operands to bfloat16.
-        precision = lax.Precision.HIGHEST if lhs.dtype == jnp.float32 else lax.Precision.DEFAULT
-        product = jnp.dot(lhs, values, precision=precision, preferred_element_type=jnp.float32)
+        product = jnp.dot(lhs, values, precision=precision(lhs.dtype), preferred_element_type=jnp.float32)
         if self.scale is not None and scale_product:
             product *= self._for_each_row(self.scale, start, stop)
         return product
+
+    def multiply_transposed(self, lhs: Array, start: int) -> Array:
+        """As `multiply`, by the transpose of a float tile. The matrix unit turns it as it loads it."""
+        values = self.refs.values[:, start : start + lhs.shape[1]]
+        options: dict[str, Any] = {"precision": precision(lhs.dtype), "preferred_element_type": jnp.float32}
+        return lax.dot_general(lhs, values, (((1,), (1,)), ((), ())), **options)
 
     def _decode(self, values: Array, start: int, stop: int, *, scaled: bool) -> Array:
         is_code = self.refs.layout == FLOAT4_LAYOUT and values.dtype == jnp.uint4

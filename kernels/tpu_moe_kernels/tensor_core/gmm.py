@@ -3,6 +3,8 @@
     products = [row_scale[r] * (lhs[r] @ w.matrix(g)) + w.bias(g) for w in weights]
     out[r] = activation(*products)
 
+With `Transposed` weights each takes its own run of lhs's columns, and the products are summed.
+
 The grid is (column tile, visit, part of the depth), where a visit is one group's share of one row tile.
 Pallas's pipeline fetches a block only when its index changes. So a row tile stays in VMEM while its
 groups pass, a group's weights stay while its row tiles pass, and with the depth in one part each is read
@@ -23,11 +25,19 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from tpu_moe_kernels.operands import ROW_SCALE_WIDTH, Activation, Rows, ScaledRows, Weight
+from tpu_moe_kernels.operands import (
+    ROW_SCALE_WIDTH,
+    Activation,
+    Rows,
+    ScaledRows,
+    Transposed,
+    Weight,
+    Weights,
+)
 from tpu_moe_kernels.tensor_core.chip import LANES, SUBLANES, Ref, bits, launch, round_up, row_multiple
 from tpu_moe_kernels.tensor_core.decode import WeightTile, pick, slab_depth
 from tpu_moe_kernels.tensor_core.layout import columns_per_scale, rows_per_scale
-from tpu_moe_kernels.tensor_core.row_formats import load_columns, pack_bfloat16, scale_for_fp8
+from tpu_moe_kernels.tensor_core.row_formats import columns_from, load_columns, pack_bfloat16, scale_for_fp8
 from tpu_moe_kernels.tensor_core.tiles import BIAS_ROWS, Problem, Tiles, choose_tiles, scale_block
 from tpu_moe_kernels.tensor_core.visits import Visits, plan_visits
 from tpu_moe_kernels.xla import FP8
@@ -46,6 +56,7 @@ class Plan:
     out_dtype: DTypeLike
     activation: Activation | None
     out_words: int | None  # the width of the result, if it is packed bfloat16
+    transposed: bool
 
     @property
     def name(self) -> str:
@@ -55,7 +66,7 @@ class Plan:
 def plan_gmm(
     rows: int,
     groups: int,
-    weights: tuple[Weight, ...],
+    weights: Weights,
     *,
     chip: pltpu.TpuInfo,
     lhs_dtype: DTypeLike,
@@ -65,21 +76,34 @@ def plan_gmm(
 ) -> Plan:
     lhs_dtype, out_dtype = jnp.dtype(lhs_dtype), jnp.dtype(out_dtype)
     column_multiple = LANES if out_words is None else 2 * LANES
+    transposed, matrices = isinstance(weights[0], Transposed), _as_multiplied(weights)
+    lhs_parts = len(matrices) if transposed else 1
+    problem = Problem(rows, groups, matrices, lhs_dtype, out_dtype, chip, column_multiple, lhs_parts)
     return Plan(
         chip=chip,
-        tiles=choose_tiles(Problem(rows, groups, weights, lhs_dtype, out_dtype, chip, column_multiple)),
+        tiles=choose_tiles(problem),
         rows=rows,
         lhs_dtype=lhs_dtype,
         out_dtype=out_dtype,
         activation=activation,
         out_words=out_words,
+        transposed=transposed,
+    )
+
+
+def _as_multiplied(weights: Any) -> tuple[Weight, ...]:
+    """Transposed weights get the depth and width of their transposes. Their arrays stay as they are."""
+    if not isinstance(weights[0], Transposed):
+        return weights
+    return tuple(
+        replace(w, depth=w.width, width=w.depth, first_column=0, bias=None) for w in weights[0].parts
     )
 
 
 @functools.partial(jax.jit, static_argnames="plan")
 def gmm(
     lhs: Rows,
-    weights: tuple[Weight, ...],
+    operands: Weights,
     group_sizes: Array,
     first_row: Array | None = None,
     row_scale: Array | None = None,
@@ -87,6 +111,7 @@ def gmm(
     plan: Plan,
 ) -> Rows:
     """`Backend.gmm` for weights from `layout.pack`. `lhs` may be packed, and padded in rows and columns."""
+    weights = _as_multiplied(operands)
     tiles, depth, width, groups = plan.tiles, weights[0].depth, weights[0].width, len(group_sizes)
     first_experts = jnp.stack([_first_expert(weight, groups) for weight in weights])
     visits, visit_count = plan_visits(
@@ -101,11 +126,18 @@ def gmm(
     values, lhs_scale = (lhs.values, lhs.scale) if isinstance(lhs, ScaledRows) else (lhs, None)
     columns_per_word = bits(values.dtype) // bits(plan.lhs_dtype)
     lhs_width = round_up(tiles.depth, LANES * columns_per_word) // columns_per_word
-    inputs: list[tuple[Any, Any]] = [
-        (values, _row_block(tiles, min(lhs_width, values.shape[1]), lambda column, part: part)),
+    if isinstance(operands[0], Transposed):
+        runs = [_lhs_run(values, i * depth, depth, lhs_width, tiles) for i in range(len(weights))]
+        pairs = enumerate(zip(weights, operands[0].parts, strict=True))
+        matrices = [_transposed_blocks(weight, part.first_column, i, tiles) for i, (weight, part) in pairs]
+    else:
+        runs = [_lhs_run(values, 0, depth, lhs_width, tiles)]
+        matrices = [(weight, _weight_blocks(weight, i, tiles)) for i, weight in enumerate(weights)]
+    inputs: list[Any] = [
+        tuple(zip(*runs, strict=True)),
         _whole_rows(lhs_scale, tiles),
         _whole_rows(None if row_scale is None else row_scale.astype(jnp.float32)[:, None], tiles),
-        (weights, tuple(_weight_blocks(weight, index, tiles) for index, weight in enumerate(weights))),
+        tuple(zip(*matrices, strict=True)),
     ]
     column_tiles, parts = pl.cdiv(width, tiles.columns), pl.cdiv(depth, tiles.depth)
     accumulator = pltpu.VMEM((tiles.rows, tiles.columns), jnp.float32)
@@ -141,6 +173,32 @@ def _row_block(tiles: Tiles, width: int, column_block: Callable[[Array, Array], 
 
 def _whole_rows(array: Array | None, tiles: Tiles) -> tuple[Array | None, pl.BlockSpec | None]:
     return array, None if array is None else _row_block(tiles, array.shape[1], lambda *_: jnp.int32(0))
+
+
+def _lhs_run(
+    lhs: Array, first: int, depth: int, block_width: int, tiles: Tiles
+) -> tuple[Array, pl.BlockSpec]:
+    lhs, first_block = columns_from(lhs, first, depth, block_width)
+    return lhs, _row_block(
+        tiles,
+        min(block_width, lhs.shape[1]),
+        lambda column, part: first_block + part if first_block else part,
+    )
+
+
+def _transposed_blocks(weight: Weight, first_column: int, index: int, tiles: Tiles) -> tuple[Weight, Weight]:
+    """A weight from `_as_multiplied`, whose depth starts at its array's `first_column`; and its blocks."""
+    depth = round_up(tiles.depth, LANES)
+    values, first_block = columns_from(weight.values, first_column, weight.depth, depth)
+    block: Any = pl.BlockSpec(
+        (None, tiles.columns, depth),
+        lambda column, visit, part, visits, _: (
+            visits.first_experts[index] + visits.group[visit],
+            column,
+            first_block + part,
+        ),
+    )
+    return replace(weight, values=values), replace(weight, values=block)
 
 
 def _weight_blocks(weight: Weight, index: int, tiles: Tiles) -> Weight:
@@ -212,7 +270,7 @@ def _kernel(
     plan: Plan,
     visits: Visits,
     global_scales: Sequence[Ref | None],
-    lhs: Ref,
+    lhs: Sequence[Ref],
     lhs_scale: Ref | None,
     row_scale: Ref | None,
     weights: tuple[Weight, ...],
@@ -227,13 +285,20 @@ def _kernel(
     end = jnp.minimum(visits.bounds[group + 1] - first_row, tiles.rows)
     weight_tiles = [WeightTile(weight, weight.first_column + first_column, plan.chip) for weight in weights]
     slab = math.gcd(*(slab_depth(weight, plan.lhs_dtype, plan.chip) for weight in weights))
-    alignment = max(row_multiple(lhs.dtype), row_multiple(out.dtype))
+    alignment = max(row_multiple(lhs[0].dtype), row_multiple(out.dtype))
 
     def multiply(rows: pl.Slice, part_depth: int) -> list[Array]:
         sums: list[Array] = []
         for first in range(0, part_depth, slab):
-            values = load_columns(lhs, rows, first, min(first + slab, part_depth), plan.lhs_dtype)
-            products = [tile.multiply(values, first) for tile in weight_tiles]
+            runs = [
+                load_columns(run, rows, first, min(first + slab, part_depth), plan.lhs_dtype) for run in lhs
+            ]
+            if plan.transposed:
+                products = [
+                    tile.multiply_transposed(run, first) for tile, run in zip(weight_tiles, runs, strict=True)
+                ]
+            else:
+                products = [tile.multiply(runs[0], first) for tile in weight_tiles]
             if lhs_scale is not None:
                 blocks_before = part * (tiles.depth // ROW_SCALE_WIDTH) if accumulators else 0
                 scale = pick(lhs_scale[rows, :], blocks_before + first // ROW_SCALE_WIDTH, 1)
@@ -250,7 +315,9 @@ def _kernel(
             if weight.bias is not None:
                 biases = weight.bias[...].astype(jnp.float32)
                 products[index] += pick(biases, (visits.first_experts[index] + group) % len(biases), 0)
-        result = products[0] if plan.activation is None else plan.activation(*products)
+        result = (
+            functools.reduce(jnp.add, products) if plan.activation is None else plan.activation(*products)
+        )
         if out_scale is not None:
             if width % ROW_SCALE_WIDTH:  # what lies past the last column must not set a scale
                 column = first_column + lax.broadcasted_iota(jnp.int32, result.shape, 1)

@@ -17,6 +17,16 @@ from tpu_moe_kernels.tensor_core.chip import LANES, Ref, bits
 from tpu_moe_kernels.xla.formats import FP8_MAX, SMALLEST_SCALE
 
 
+def columns_from(array: Array, first: int, width: int, block_width: int) -> tuple[Array, int]:
+    """An array that holds `width` columns from `first`, and the block that they start at.
+
+    It is a copy only if they would start inside a block.
+    """
+    if first % block_width:
+        return array[..., first : first + width], 0
+    return array, first // block_width
+
+
 def load_columns(ref: Ref, rows: object, start: int, stop: int, dtype: DTypeLike) -> Array:
     """Columns `start` (a multiple of 128) to `stop` of rows of `dtype`, which `ref` may hold packed."""
     if ref.dtype == dtype:

@@ -45,6 +45,7 @@ class Problem:
     out_dtype: DTypeLike
     chip: pltpu.TpuInfo
     column_multiple: int = LANES
+    lhs_parts: int = 1  # the runs of lhs's columns, if each weight has its own
 
     @property
     def depth(self) -> int:
@@ -69,7 +70,7 @@ def choose_tiles(problem: Problem) -> Tiles:
 
 def vmem_bytes(problem: Problem, tiles: Tiles) -> int:
     """Two buffers for each block, the accumulators, and the values that are alive during a pass."""
-    blocks = block_bytes(tiles.rows, tiles.depth, problem.lhs_dtype)
+    blocks = problem.lhs_parts * block_bytes(tiles.rows, tiles.depth, problem.lhs_dtype)
     blocks += block_bytes(tiles.rows, tiles.columns, problem.out_dtype)
     blocks += 2 * block_bytes(tiles.rows, 1, jnp.float32)  # row_scale, and the output's scales
     if bits(problem.lhs_dtype) == 8:
@@ -133,7 +134,7 @@ def _seconds(problem: Problem, tiles: Tiles) -> float:
     visits = most_visits(problem.rows, problem.groups, tiles.rows)
     depth_steps = -(-problem.depth // tiles.depth)
     weight_block = sum(tiles.depth * tiles.columns * bits(w.values.dtype) / 8 for w in problem.weights)
-    lhs_block = tiles.rows * tiles.depth * bits(problem.lhs_dtype) / 8
+    lhs_block = problem.lhs_parts * tiles.rows * tiles.depth * bits(problem.lhs_dtype) / 8
     if depth_steps == 1:
         fetched = (
             min(problem.groups, problem.rows) * weight_block + -(-problem.rows // tiles.rows) * lhs_block
@@ -141,15 +142,20 @@ def _seconds(problem: Problem, tiles: Tiles) -> float:
     else:
         fetched = visits * depth_steps * (weight_block + lhs_block)
     stored = problem.rows * tiles.columns * bits(problem.out_dtype) / 8
-    transfers = (fetched + stored) / chip.mem_bw_bytes_per_second
 
     multiplied_rows = problem.rows + visits * tiles.pass_rows[0] / 2
     columns = round_up(tiles.columns, chip.mxu_column_size) * len(problem.weights)
-    passes = _FLOAT32_PASSES if bits(problem.lhs_dtype) == 32 else 1
-    arithmetic = 2 * passes * multiplied_rows * problem.depth * columns / chip.bf16_ops_per_second
-
-    column_tile = max(transfers, arithmetic) + _UNHIDDEN_SHARE * min(transfers, arithmetic)
-    column_tile += visits * depth_steps * _STEP_SECONDS
+    products = multiplied_rows * problem.depth * columns
+    column_tile = pipeline_seconds(chip, fetched + stored, products, problem.lhs_dtype, visits * depth_steps)
     column_tiles_a_core = -(-problem.width // (tiles.columns * chip.num_cores))
     first_fetch = (weight_block + lhs_block) / chip.mem_bw_bytes_per_second
     return first_fetch + column_tiles_a_core * column_tile
+
+
+def pipeline_seconds(
+    chip: pltpu.TpuInfo, moved_bytes: float, products: float, dtype: DTypeLike, steps: float
+) -> float:
+    """For grid steps whose transfers overlap their multiply-adds of `dtype`."""
+    transfers = moved_bytes / chip.mem_bw_bytes_per_second
+    arithmetic = 2 * (_FLOAT32_PASSES if bits(dtype) == 32 else 1) * products / chip.bf16_ops_per_second
+    return max(transfers, arithmetic) + _UNHIDDEN_SHARE * min(transfers, arithmetic) + steps * _STEP_SECONDS

@@ -30,6 +30,11 @@ def take_rows(x: Array, indices: Array) -> Array:
     return jnp.take(x, indices, axis=0, mode="clip")
 
 
+def rmsnorm(x: Array, weight: Array, eps: float, weight_offset: float) -> Array:
+    normed = x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps)
+    return normed * (weight.astype(jnp.float32) + weight_offset)
+
+
 @dataclass(frozen=True, kw_only=True)
 class XlaBackend(Backend):
     name: ClassVar[str] = "xla"
@@ -190,6 +195,4 @@ class XlaBackend(Backend):
     ) -> tuple[Array, Array]:
         with self._step("xla_add_rmsnorm"):
             summed = x.astype(jnp.float32) + residual.astype(jnp.float32)
-            normed = summed * lax.rsqrt(jnp.mean(summed * summed, axis=1, keepdims=True) + eps)
-            normed *= weight.astype(jnp.float32) + weight_offset
-            return normed.astype(x.dtype), summed.astype(x.dtype)
+            return rmsnorm(summed, weight, eps, weight_offset).astype(x.dtype), summed.astype(x.dtype)

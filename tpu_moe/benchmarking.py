@@ -18,9 +18,10 @@ from tpu_moe.experts import Experts
 from tpu_moe.layer import fused_moe_gmm
 from tpu_moe.routing import Routing, route
 from tpu_moe.shapes import LayerShape
+from tpu_moe_kernels import hopper
 
-BURST_SECONDS = 0.01  # a GPU slows under sustained load, so bursts are short and of like length
-BURSTS = 5
+RUNS = 5  # after one to warm up. A GPU slows under sustained load, so there are few.
+HOST_TIMED_SECONDS = 0.05  # long enough to dwarf the host's time to wake up
 
 
 class Chain:
@@ -34,40 +35,48 @@ class Chain:
         self, function: Callable[..., Any], fixed: Sequence[Any], rotating: Sequence[Any], in_place: bool = False
     ) -> None:
         """With `in_place`, each call updates its `varying`, and returns it."""
+        self._in_place = in_place
+        self._has_clock = hopper.unavailable_reason(jax.devices()[0]) is None
 
-        def program(last_outputs: Any, fixed: Sequence[Any], rotating: Sequence[Any]) -> list[Any]:
+        def program(last: Any, fixed: Sequence[Any], rotating: Sequence[Any]) -> tuple[list[Any], Any]:
             outputs: list[Any] = []
-            for varying in last_outputs if in_place else rotating:
-                varying, outputs = lax.optimization_barrier((varying, outputs))
+            start = self._clock(None)
+            for varying in last[0] if in_place else rotating:
+                # The barrier keeps the calls in order, and stops XLA from sharing work between them.
+                fixed, varying, outputs, start = lax.optimization_barrier((fixed, varying, outputs, start))
                 outputs.append(function(*fixed, varying))
-            return outputs
+            outputs, start = lax.optimization_barrier((outputs, start))
+            return outputs, self._clock(start)
 
         # Each run writes over the outputs of the last, so that XLA can replay one CUDA graph.
-        self._in_place = in_place
-        self._output_types = jax.eval_shape(program, rotating, fixed, rotating)
+        self._output_types = jax.eval_shape(program, (rotating, None), fixed, rotating)
         jitted = jax.jit(program, donate_argnums=0, keep_unused=True)
         self._program = jitted.lower(self._output_types, fixed, rotating).compile()
 
+    def _clock(self, start: Array | None) -> Any:
+        if not self._has_clock:
+            return None
+        from tpu_moe_kernels.hopper.clock import nanoseconds_since
+
+        return nanoseconds_since(start)
+
     def measure(self, fixed: Sequence[Any], rotating: Sequence[Any]) -> tuple[float, Any]:
         """The median seconds for one call, and the first call's result."""
+        state = jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype), self._output_types)
         if self._in_place:
-            outputs = jax.tree.map(jnp.copy, list(rotating))
-        else:
-            outputs = jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype), self._output_types)
+            state = jax.tree.map(jnp.copy, list(rotating)), state[1]
 
-        def burst(runs: int) -> float:
-            nonlocal outputs
+        def seconds_per_run(runs: int) -> float:
+            nonlocal state
             start = time.perf_counter()
             for _ in range(runs):
-                outputs = self._program(outputs, fixed, rotating)
-            jax.block_until_ready(outputs)
-            return time.perf_counter() - start
+                state = self._program(state, fixed, rotating)
+            jax.block_until_ready(state)
+            return state[1].item() * 1e-9 if self._has_clock else (time.perf_counter() - start) / runs
 
-        # Waking the host after a burst takes up to a millisecond, so a burst of one run is subtracted.
-        burst(1)
-        runs = math.ceil(BURST_SECONDS / (burst(2) / 2))
-        short, long = zip(*[(burst(1), burst(1 + runs)) for _ in range(BURSTS if runs > 1 else 3)], strict=True)
-        return (statistics.median(long) - statistics.median(short)) / runs / len(outputs), outputs[0]
+        seconds_per_run(1)
+        runs = 1 if self._has_clock else math.ceil(HOST_TIMED_SECONDS / seconds_per_run(1))
+        return statistics.median(seconds_per_run(runs) for _ in range(RUNS)) / len(rotating), state[0][0]
 
 
 @dataclass(frozen=True)

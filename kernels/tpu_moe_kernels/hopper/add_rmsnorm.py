@@ -21,7 +21,9 @@ NAME = "hopper_add_rmsnorm"
 
 
 @functools.partial(jax.jit, static_argnames=("eps", "weight_offset"))
-def add_rmsnorm(x: Array, residual: Array, weight: Array, *, eps: float, weight_offset: float) -> tuple[Array, Array]:
+def add_rmsnorm(
+    x: Array, residual: Array, weight: Array, *, eps: float, weight_offset: float
+) -> tuple[Array, Array]:
     tokens, width = x.shape
     vector = lanes.widest_vector(width, x.dtype)
     shape = (round_up(width, lanes.THREADS * vector),)

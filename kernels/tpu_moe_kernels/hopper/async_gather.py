@@ -1,8 +1,10 @@
-"""Gathers rows from GMEM into SMEM with `cp.async`, in the swizzled layout that wgmma reads.
+"""Gathers rows from GMEM into a stage in SMEM with `cp.async`, which TMA on Hopper cannot do.
 
-`rows` is in `lanes.strided` layout, and a negative row leaves its place as it was.
+`rows` is in `lanes.strided` layout, and a negative entry is no row.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,46 +20,54 @@ from tpu_moe_kernels.hopper.ptx import Value, constant
 
 THREADS_PER_ROW = 8
 SWIZZLE_BYTES = 128
+TILE_BYTES = 8 * SWIZZLE_BYTES
 
 
 def swizzled(dtype: Any) -> tuple[Any, ...]:
+    """The layout that wgmma reads: tiles of 8 rows by 128 bytes, with piece p of row r at p ^ r."""
     tile = (8, SWIZZLE_BYTES // jnp.dtype(dtype).itemsize)
     return plgpu.TilingTransform(tile), plgpu.SwizzleTransform(SWIZZLE_BYTES)
+
+
+def row_numbers(count: int, repeats: int = THREADS_PER_ROW) -> Array:
+    """0, 1, ... to at least `count`, each `repeats` times: the form that `rows` takes."""
+    shape = (-(-count * repeats // lanes.THREADS) * lanes.THREADS,)
+    return lanes.iota(shape, 0, lanes.strided(shape)) >> (repeats.bit_length() - 1)
 
 
 def _gather_twin(source: Ref, rows: Array, first_column: Array, shape: tuple[int, ...]) -> Array:
     return lanes.load(source, (rows[: shape[0], None], first_column + jnp.arange(shape[1])[None, :]), None)
 
 
-def _rows_twin(source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array) -> None:
-    _, slices, count, width = stages.shape
-    gathered = _gather_twin(source, rows[::THREADS_PER_ROW], first_column, (count, slices * width))
-    stages[slot] = gathered.reshape(count, slices, width).swapaxes(0, 1)
+def _rows_twin(source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array, clear: bool = False) -> None:
+    rows = rows[::THREADS_PER_ROW][: stages.shape[1]]
+    gathered = _gather_twin(source, rows, first_column, stages.shape[1:])
+    stages[slot] = gathered if clear else jnp.where(rows[:, None] < 0, jnp.full_like(gathered, jnp.nan), gathered)
 
 
 @ptx.with_twin(_rows_twin)
-def start_rows(source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array) -> None:
-    """`stages[slot, s, r, c] = source[rows[r], first_column + s * width + c]`; zero past the last column.
+def start_rows(source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array, clear: bool = False) -> None:
+    """`stages[slot, r, c] = source[rows[r], first_column + c]`, swizzled; zero past the last column.
 
-    Eight neighbouring threads share a row, 16 bytes each, so `rows` lists each row eight times.
+    Eight neighbouring threads share a row, 16 bytes each. Where there is no row the stage is zeroed
+    with `clear`, and otherwise unspecified.
     """
-    _, slices, count, _ = stages.shape
+    tiles_across = stages.shape[2] * stages.dtype.itemsize // SWIZZLE_BYTES
 
-    def copy(memref: Value, rows: Any, first_column: Value, stage: Value) -> None:
+    def copy(copy_column: Callable[..., None], stage: Value, first_byte: Value) -> None:
         thread = ptx.thread_in_warpgroup()
-        row, piece = arith.shrui(thread, constant(3)), arith.andi(thread, constant(7))
-        # The swizzle puts piece p of row r at p ^ (r % 8).
-        place = arith.addi(arith.shli(row, constant(3)), arith.xori(piece, arith.andi(row, constant(7))))
-        target = arith.addi(stage, arith.muli(place, constant(16)))
-        first_byte = arith.addi(
-            arith.muli(first_column, constant(source.dtype.itemsize)), arith.muli(piece, constant(16))
+        piece, row = arith.andi(thread, constant(7)), arith.andi(arith.shrui(thread, constant(3)), constant(7))
+        target = _sum(
+            stage,
+            arith.muli(arith.shrui(thread, constant(6)), constant(tiles_across * TILE_BYTES)),
+            arith.muli(row, constant(SWIZZLE_BYTES)),
+            arith.muli(arith.xori(piece, row), constant(16)),
         )
-        for s in range(slices):
-            byte = arith.addi(first_byte, constant(s * SWIZZLE_BYTES))
-            slice_target = arith.addi(target, constant(s * count * SWIZZLE_BYTES))
-            _copy_column(source, memref, rows, byte, slice_target, size=16)
+        for tile in range(tiles_across):
+            byte = _sum(first_byte, arith.muli(piece, constant(16)), constant(tile * SWIZZLE_BYTES))
+            copy_column(byte, _sum(target, constant(tile * TILE_BYTES)), 16, 2 * tiles_across * TILE_BYTES)
 
-    _start(copy, source, rows, first_column, stages, slot, swizzled(stages.dtype))
+    _start(copy, source, rows, first_column, stages, slot, swizzled(stages.dtype), clear)
 
 
 def _scales_twin(source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array) -> None:
@@ -66,53 +76,63 @@ def _scales_twin(source: Ref, rows: Array, first_column: Array, stages: Ref, slo
 
 @ptx.with_twin(_scales_twin)
 def start_scales(source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array) -> None:
-    """`stages[slot, s, r] = source[rows[r], first_column + s]`, for float32."""
-    _, slices, count = stages.shape
+    """`stages[slot, c, r] = source[rows[r], first_column + c]`, for float32. A thread takes a row."""
+    _, columns, count = stages.shape
 
-    def copy(memref: Value, rows: Any, first_column: Value, stage: Value) -> None:
-        for s in range(slices):
-            place = arith.addi(ptx.thread_in_warpgroup(), constant(s * count))
-            target = arith.addi(stage, arith.muli(place, constant(4)))
-            byte = arith.muli(arith.addi(first_column, constant(s)), constant(4))
-            _copy_column(source, memref, rows, byte, target, size=4)
+    def copy(copy_column: Callable[..., None], stage: Value, first_byte: Value) -> None:
+        target = _sum(stage, arith.muli(ptx.thread_in_warpgroup(), constant(4)))
+        for c in range(columns):
+            copy_column(_sum(first_byte, constant(4 * c)), _sum(target, constant(4 * c * count)), 4, 4 * lanes.THREADS)
 
-    _start(copy, source, rows, first_column, stages, slot, ())
+    _start(copy, source, rows, first_column, stages, slot, (), False)
+
+
+def _sum(first: Value, *others: Value) -> Value:
+    return arith.addi(first, _sum(*others)) if others else first
 
 
 def _start(
-    copy: Any, source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array, transforms: tuple[Any, ...]
+    copy: Callable[..., None],
+    source: Ref,
+    rows: Array,
+    first_column: Array,
+    stages: Ref,
+    slot: Array,
+    transforms: tuple[Any, ...],
+    clear: bool,
 ) -> None:
-    stage_bytes = int(np.prod(stages.shape[1:])) * stages.dtype.itemsize
-    stages_type = ref_type(write=True, transforms=transforms)
+    """Calls `copy(copy_column, the stage's address, the first column's offset in bytes)`."""
+    size = source.dtype.itemsize
+    pitch = source.shape[1] * size
+    source_type, stages_type = ref_type(write=False), ref_type(write=True, transforms=transforms)
 
-    @plgpu.inline_mgpu(
-        arg_types=(ref_type(write=False), lanes.strided(rows.shape), ptx.SCALAR, stages_type, ptx.SCALAR)
-    )
+    @plgpu.inline_mgpu(arg_types=(source_type, lanes.strided(rows.shape), ptx.SCALAR, stages_type, ptx.SCALAR))
     def run(_: Any, memref: Value, rows: Any, first_column: Any, smem: Value, slot: Any) -> None:
-        stage = arith.addi(ptx.address(smem), arith.muli(ptx.element(slot, ()), constant(stage_bytes)))
-        copy(memref, rows, ptx.element(first_column, ()), stage)
+        def copy_column(byte: Value, target: Value, length: int, target_stride: int) -> None:
+            """Copies `length` bytes, from offset `byte`, of each of this thread's rows."""
+            past_end = arith.cmpi(arith.CmpIPredicate.uge, byte, constant(pitch))
+            start = _sum(ptx.address(memref), arith.extui(ptx.integer(64), arith.select(past_end, constant(0), byte)))
+            instruction = f"cp.async.{'cg' if length == 16 else 'ca'}.shared.global"
+            for turn, register in enumerate(np.ndindex(rows.registers.shape)):
+                row, zeros = ptx.element(rows, register), past_end
+                if clear:
+                    zeros = arith.ori(zeros, arith.cmpi(arith.CmpIPredicate.slt, row, constant(0)))
+                    row = arith.maxsi(row, constant(0))
+                # The address is computed here so that the compiler keeps 32 bits a row in registers, not 64.
+                ptx.emit(
+                    f".reg .b64 from; .reg .pred wanted; setp.ge.s32 wanted, $1, 0; mad.wide.u32 from, $1, {pitch}, $2;"
+                    f"@wanted {instruction} [$0+{turn * target_stride}], [from], {length}, $3;",
+                    target,
+                    row,
+                    start,
+                    zeros,
+                )
+
+        stage_bytes = constant(math.prod(stages.shape[1:]) * size)
+        stage = _sum(ptx.address(smem), arith.muli(ptx.element(slot, ()), stage_bytes))
+        copy(copy_column, stage, arith.muli(ptx.element(first_column, ()), constant(size)))
 
     run(source, rows, first_column, stages, slot)
-
-
-def _copy_column(
-    source: Ref, memref: Value, rows: Any, byte: Value, target: Value, *, size: int
-) -> None:
-    """Copies `size` bytes, from offset `byte`, of each of this thread's rows."""
-    pitch = source.shape[1] * source.dtype.itemsize
-    past_end = arith.cmpi(arith.CmpIPredicate.uge, byte, constant(pitch))
-    start = arith.addi(ptx.address(memref), arith.extui(ptx.integer(64), arith.select(past_end, constant(0), byte)))
-    cache = "cg" if size == 16 else "ca"
-    for turn, register in enumerate(np.ndindex(rows.registers.shape)):
-        # The address is computed here so that the compiler keeps 32 bits a row in registers, not 64.
-        ptx.emit(
-            f".reg .b64 from; .reg .pred wanted; setp.ge.s32 wanted, $1, 0; mad.wide.u32 from, $1, {pitch}, $2;"
-            f"@wanted cp.async.{cache}.shared.global [$0+{turn * lanes.THREADS * size}], [from], {size}, $3;",
-            target,
-            ptx.element(rows, register),
-            start,
-            past_end,
-        )
 
 
 def _arrive_twin(barriers: Ref, slot: Array) -> None:
@@ -123,19 +143,13 @@ def _arrive_twin(barriers: Ref, slot: Array) -> None:
 @ptx.with_twin(_arrive_twin)
 def arrive_when_done(barriers: Ref, slot: Array) -> None:
     """One arrival on `barriers.at[slot]`, once the copies that this warpgroup has started have landed."""
-
-    @plgpu.inline_mgpu(arg_types=(ptx.SCALAR,))
-    def run(_: Any, address: Any) -> None:
-        ptx.emit("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", ptx.element(address, ()))
-
-    run(barrier_address(barriers, slot))
-
-
-FENCE = True
+    ptx.statement("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier_address(barriers, slot))
 
 
 @ptx.with_twin(lambda: None)
 def show_to_wgmma() -> None:
-    """Called after that barrier's wait, since wgmma reads SMEM through another proxy than `cp.async` writes."""
-    if FENCE:
-        ptx.statement("fence.proxy.async.shared::cta;")
+    """Called after that barrier's wait: wgmma reads SMEM through another proxy than `cp.async` writes it.
+
+    In the producer this fence would wait for the copies in flight, and so hold back the next ones.
+    """
+    ptx.statement("fence.proxy.async.shared::cta;")

@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from tpu_moe_kernels.hopper import packing
-from tpu_moe_kernels.operands import Activation, RouterOptions, Rows, ScaledRows, SortedRoutes, Weight
+from tpu_moe_kernels.operands import Activation, Gathered, RouterOptions, Rows, ScaledRows, SortedRoutes, Transposed, Weight, Weights, alone
 from tpu_moe_kernels.xla import XlaBackend
 
 OLDEST_JAX = (0, 11, 2)
@@ -48,6 +48,10 @@ def backend_for(device: Any) -> "HopperBackend":
 def _check_limit(what: str, size: int, limit: int) -> None:
     if size > limit:
         raise ValueError(f"{what} is {size}, and the Hopper kernels take at most {limit}; pass backend='xla'")
+
+
+def _top_k(routes: SortedRoutes | None) -> int:
+    return 1 if routes is None else routes.row_of_route.shape[1]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,10 +106,28 @@ class HopperBackend(XlaBackend):
         self.report(ragged_gather_reduce.NAME)
         return ragged_gather_reduce.ragged_gather_reduce(x, routes, **options)
 
+    def gather_gmm(self, x: Rows, weights: Weights, routes: SortedRoutes, **options: Any) -> Rows:
+        return self.gmm(x, weights, routes.group_sizes, routes=routes, **options)
+
+    def gmm_reduce(
+        self,
+        hidden: Rows,
+        weight: Weight | Transposed,
+        routes: SortedRoutes,
+        route_weights: Array,
+        *,
+        row_dtype: DTypeLike,
+        out_dtype: DTypeLike,
+        row_scale: Array | None = None,
+    ) -> Array:
+        rows = self.gmm(hidden, alone(weight), routes.group_sizes, out_dtype=row_dtype, row_scale=row_scale)
+        assert not isinstance(rows, ScaledRows)
+        return self.gather_reduce(rows, routes.row_of_route, route_weights, out_dtype)
+
     def gmm(
         self,
         lhs: Rows,
-        weights: tuple[Weight, ...],
+        weights: Weights,
         group_sizes: Array,
         *,
         out_dtype: DTypeLike,
@@ -118,38 +140,57 @@ class HopperBackend(XlaBackend):
         from tpu_moe_kernels.hopper.gmm import kernel, plan
 
         _check_limit("the number of experts", len(group_sizes), MOST_EXPERTS)
-        dtype, out_dtype = plan.row_dtype(lhs, weights), jnp.dtype(out_dtype)
-        weights = tuple(plan.readable_weight(weight, dtype, self.report) for weight in weights)
-        lhs, row_scale = plan.readable_rows(lhs, row_scale, weights, self.report)
-        first_row = None if first_row is None else first_row.reshape(1)
-        gather = None if routes is None else routes.route_of_row
-        inputs = kernel.Inputs(lhs, weights, group_sizes, first_row, row_scale, gather)
-
+        width, out_dtype = weights[0].width, jnp.dtype(out_dtype)
+        if isinstance(weights[0], Transposed):
+            assert not isinstance(lhs, ScaledRows)
+            weights = (Transposed(tuple(self._decoded(part, len(group_sizes), lhs.dtype) for part in weights[0].parts)),)
+        inputs = kernel.Inputs(
+            *plan.readable(lhs, weights, self.report),
+            group_sizes,
+            first_row=None if first_row is None else first_row.reshape(1),
+            row_scale=row_scale,
+            gather=None if routes is None else routes.route_of_row,
+        )
         tiles = plan.choose_tiles(inputs, out_dtype, self.sm_count)
         self.report(kernel.NAME, f"{tiles}{'' if routes is None else '; gathers its rows'}")
-        top_k = 1 if routes is None else routes.row_of_route.shape[1]
-        out = kernel.gmm(inputs, tiles=tiles, out_dtype=out_dtype, activation=activation, gather_divisor=top_k)
-        if isinstance(out, ScaledRows):
-            return ScaledRows(out.values[:, : weights[0].width], out.scale)
-        return out[:, : weights[0].width]
+        out = kernel.gmm(
+            inputs,
+            tiles=tiles,
+            out_dtype=out_dtype,
+            activation=activation,
+            top_k=_top_k(routes),
+        )
+        return ScaledRows(out.values[:, :width], out.scale) if isinstance(out, ScaledRows) else out[:, :width]
 
-    def gather_gmm(self, x: Rows, weights: tuple[Weight, ...], routes: SortedRoutes, **options: Any) -> Rows:
-        return self.gmm(x, weights, routes.group_sizes, routes=routes, **options)
-
-    def gmm_reduce(
+    def weight_gradient(
         self,
-        hidden: Rows,
-        weight: Weight,
-        routes: SortedRoutes,
-        route_weights: Array,
+        lhs: Array | Gathered,
+        rhs: Array | Gathered,
+        group_sizes: Array,
         *,
-        row_dtype: DTypeLike,
         out_dtype: DTypeLike,
-        row_scale: Array | None = None,
-    ) -> Array:
-        rows = self.gmm(hidden, (weight,), routes.group_sizes, out_dtype=row_dtype, row_scale=row_scale)
-        assert not isinstance(rows, ScaledRows)
-        return self.gather_reduce(rows, routes.row_of_route, route_weights, out_dtype)
+        first_row: Array | None = None,
+        parts: int = 1,
+    ) -> tuple[Array, ...]:
+        from tpu_moe_kernels.hopper import weight_gradient as kernel
+        from tpu_moe_kernels.hopper.gmm.plan import pad_parts
+
+        left, right = (
+            kernel.Side(side.x, side.routes.route_of_row) if isinstance(side, Gathered) else kernel.Side(side)
+            for side in (lhs, rhs)
+        )
+        bounds = jnp.cumulative_sum(group_sizes, dtype=jnp.int32, include_initial=True)
+        self.report(kernel.NAME, "{} × {} of a matrix, {} rows a step".format(*kernel.TILE, kernel.STEP))
+        gradients = kernel.weight_gradient(
+            left._replace(values=pad_parts(left.values, 1)),
+            right._replace(values=pad_parts(right.values, parts)),
+            bounds if first_row is None else first_row + bounds,
+            parts=parts,
+            top_k=_top_k(next((side.routes for side in (lhs, rhs) if isinstance(side, Gathered)), None)),
+            out_dtype=jnp.dtype(out_dtype),
+            sm_count=self.sm_count,
+        )
+        return tuple(g[:, : left.values.shape[1], : right.values.shape[1] // parts] for g in gradients)
 
     def quantize_rows(self, x: Array) -> ScaledRows:
         from tpu_moe_kernels.hopper import quantize_rows

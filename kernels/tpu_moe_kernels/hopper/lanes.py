@@ -89,7 +89,9 @@ def _index_shape(index: Index) -> tuple[int, ...]:
 
 
 def _in_bounds(shape: Sequence[int], index: Index) -> Array:
-    return functools.reduce(jnp.logical_and, [(i >= 0) & (i < size) for i, size in zip(index, shape, strict=True)])
+    return functools.reduce(
+        jnp.logical_and, [(i >= 0) & (i < size) for i, size in zip(index, shape, strict=True)]
+    )
 
 
 def _load_twin(ref: Ref, index: Index, layout: Layout, *, consecutive: bool = True) -> Array:
@@ -126,10 +128,10 @@ def load(ref: Ref, index: Index, layout: Layout, *, consecutive: bool = True) ->
     return run(ref, _index_arrays(index))
 
 
-def _store_twin(ref: Ref, index: Index, values: Array, layout: Layout, *, runs: bool = False) -> None:
+def _store_twin(ref: Ref, index: Index, values: Array, layout: Layout, *, runs: bool = False, **_: Any) -> None:
     length = values.shape[-1] if runs else 1
     starts = [jnp.broadcast_to(i, values.shape).reshape(-1, length)[:, 0] for i in index]
-    valid = jnp.broadcast_to(_in_bounds(ref.shape, index), values.shape).reshape(-1, length).sum(axis=1)
+    valid = jnp.broadcast_to(_in_bounds(ref.shape, index), values.shape).reshape(-1, length).sum(1, jnp.int32)
 
     @pl.loop(0, len(valid))
     def _(run: Array) -> None:
@@ -142,10 +144,11 @@ def _store_twin(ref: Ref, index: Index, values: Array, layout: Layout, *, runs: 
 
 
 @ptx.with_twin(_store_twin)
-def store(ref: Ref, index: Index, values: Array, layout: Layout, *, runs: bool = False) -> None:
+def store(ref: Ref, index: Index, values: Array, layout: Layout, *, runs: bool = False, streaming: bool = False) -> None:
     """`ref[index] = values`, where in bounds. Each of the layout's vectors is one aligned run in memory.
 
     `runs` tells the twin that so is each row of `values`, which saves it much time.
+    `streaming` stores are the first to leave L2.
     """
 
     @plgpu.inline_mgpu(arg_types=(ref_type(write=True), _index_types(index, layout), layout))
@@ -158,8 +161,10 @@ def store(ref: Ref, index: Index, values: Array, layout: Layout, *, runs: bool =
             if size == 1:  # PTX has no 8-bit registers
                 operands = [arith.extui(ptx.integer(16), operands[0])]
             fields = ",".join(f"${i + 2}" for i in range(count))
-            instruction = f"st.{_space(memref)}.{_suffix(size)}"
-            ptx.emit(f"@$1 {instruction} [$0], {{{fields}}};", *_locate(memref, indices, register, 0), *operands)
+            instruction = f"st.{_space(memref)}{'.cs' if streaming else ''}.{_suffix(size)}"
+            ptx.emit(
+                f"@$1 {instruction} [$0], {{{fields}}};", *_locate(memref, indices, register, 0), *operands
+            )
 
     run(ref, _index_arrays(index), values)
 
@@ -238,6 +243,12 @@ def sync() -> None:
     plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
+def clear(counters: Ref) -> None:
+    """Zeroes int32 SMEM whose size is a multiple of 128."""
+    counters[...] = plgpu.layout_cast(jnp.zeros(counters.shape, jnp.int32), strided(counters.shape))
+    sync()
+
+
 def _rank_twin(keys: Array) -> Array:
     by_warp = keys.reshape(WARPS, WARP)
     return jnp.tril(by_warp[:, :, None] == by_warp[:, None, :], -1).sum(axis=2, dtype=jnp.int32).ravel()
@@ -261,7 +272,9 @@ def _warp_cumsum(x: Array) -> Array:
         for distance in (1, 2, 4, 8, 16)
     )
     return ptx.elementwise(
-        f".reg .b32 total, other; .reg .pred exists; mov.b32 total, $1; {rounds} mov.b32 $0, total;", x, EACH_THREAD
+        f".reg .b32 total, other; .reg .pred exists; mov.b32 total, $1; {rounds} mov.b32 $0, total;",
+        x,
+        EACH_THREAD,
     )
 
 

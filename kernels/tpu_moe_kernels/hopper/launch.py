@@ -24,17 +24,8 @@ def launch(
     Pallas adds no barriers of its own: a warpgroup that reads SMEM which its other threads wrote
     calls `lanes.sync` first.
     """
-
-    def kernel(*refs: Any, **scratch_refs: Any) -> None:
-        if not interpreting():
-            # Dependent launch: this kernel starts up while the one before it still runs.
-            plgpu.griddepcontrol_wait()
-            plgpu.griddepcontrol_launch_dependents()
-        with jax.enable_x64(False):
-            body(*refs, **scratch_refs)
-
-    outputs = plgpu.kernel(
-        kernel,
+    call = plgpu.kernel(
+        body,
         out_type=out_type,
         scratch_types=scratch or {},
         grid=(blocks,),
@@ -44,5 +35,6 @@ def launch(
         kernel_name=name,
         compiler_params=plgpu.CompilerParams(unsafe_no_auto_barriers=True, reduction_scratch_bytes=128),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if interpreting() else None,
-    )(*operands)
-    return vary_like(outputs, operands)
+    )
+    with jax.enable_x64(False):
+        return vary_like(call(*operands), operands)

@@ -47,7 +47,9 @@ def pad_to(x: Array, *sizes: int) -> Array:
     target = (*x.shape[: x.ndim - len(sizes)], *sizes)
     if target == x.shape:
         return x
-    return lax.pad(x, jnp.zeros((), x.dtype), [(0, size - old, 0) for old, size in zip(x.shape, target, strict=True)])
+    return lax.pad(
+        x, jnp.zeros((), x.dtype), [(0, size - old, 0) for old, size in zip(x.shape, target, strict=True)]
+    )
 
 
 def code_dtype(weight: Weight) -> Any:
@@ -110,8 +112,12 @@ def _pack(weight: Weight) -> Weight:
     # An expert at a time, so that the temporaries stay small.
     pack_codes = _pack_nibbles if _bits(weight.values.dtype) == 4 else _pack_bytes
     depth = round_up(weight.depth, SLICE)
-    values = lax.map(lambda codes: pack_codes(pad_to(own_columns(_as_bytes(codes)), depth, columns)), weight.values)
-    return dataclasses.replace(moved, values=values, layout=f"hopper:{weight.values.dtype}", **_pack_scales(weight))
+    values = lax.map(
+        lambda codes: pack_codes(pad_to(own_columns(_as_bytes(codes)), depth, columns)), weight.values
+    )
+    return dataclasses.replace(
+        moved, values=values, layout=f"hopper:{weight.values.dtype}", **_pack_scales(weight)
+    )
 
 
 def _bits(dtype: Any) -> int:
@@ -143,7 +149,9 @@ def _tile_shape(depth: int, columns: int) -> tuple[int, ...]:
 
 def _pack_nibbles(codes: Array) -> Array:
     nibbles = codes.reshape(_tile_shape(*codes.shape)).transpose(_TO_WORD_ORDER).reshape(-1, 8)
-    words = (nibbles.astype(jnp.uint32) << jnp.arange(0, 32, 4, dtype=jnp.uint32)).sum(axis=1, dtype=jnp.uint32)
+    words = (nibbles.astype(jnp.uint32) << jnp.arange(0, 32, 4, dtype=jnp.uint32)).sum(
+        axis=1, dtype=jnp.uint32
+    )
     return words.reshape(len(codes) // SLICE, -1, 128)
 
 
@@ -166,7 +174,10 @@ def _pack_scales(weight: Weight) -> dict[str, Any]:
     if block_rows >= weight.depth:
         scale, block_shape = resample(weight.scale, depth, 1).astype(jnp.float32), (weight.depth, 1)
     elif rows == SLICE and whole_slabs and zero_point is None:
-        scale, block_shape = resample(weight.scale, *SLAB_BLOCK).astype(jnp.float32).swapaxes(1, 2), SLAB_BLOCK
+        scale, block_shape = (
+            resample(weight.scale, *SLAB_BLOCK).astype(jnp.float32).swapaxes(1, 2),
+            SLAB_BLOCK,
+        )
     else:
         scale, block_shape = resample(weight.scale, rows, 1), (rows, 1)
     return dict(scale=scale, zero_point=zero_point, block_shape=block_shape)
@@ -208,4 +219,6 @@ def _unpack_codes(packed: Array, dtype: Any) -> Array:
         codes = packed.swapaxes(1, 2).reshape(depth, -1)
     if dtype == jnp.float4_e2m1fn:
         return lax.bitcast_convert_type(codes.astype(jnp.uint4), dtype)
-    return codes if dtype == jnp.float8_e4m3fn else (codes.astype(jnp.int32) - code_offset(dtype)).astype(dtype)
+    return (
+        codes if dtype == jnp.float8_e4m3fn else (codes.astype(jnp.int32) - code_offset(dtype)).astype(dtype)
+    )

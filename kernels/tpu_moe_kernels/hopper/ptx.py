@@ -21,7 +21,9 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def with_twin(twin: Callable[..., Any]) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+def with_twin(
+    twin: Callable[..., Any],
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Gives a helper a stand-in of the same meaning for the interpreter, which cannot run PTX."""
 
     def decorate(helper: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -50,14 +52,14 @@ def emit(text: str, *operands: Value, results: Sequence[Any] = ()) -> tuple[Valu
     return tuple(emitted or ())
 
 
-def statement(text: str) -> None:
-    """One instruction with no operands, run by every thread of the warpgroup."""
+def statement(text: str, *scalars: Array) -> None:
+    """PTX with no results, run by every thread of the warpgroup."""
 
-    @plgpu.inline_mgpu()
-    def run(_: Any) -> None:
-        emit(text)
+    @plgpu.inline_mgpu(arg_types=(SCALAR,) * len(scalars))
+    def run(_: Any, *values: Any) -> None:
+        emit(text, *(element(value, ()) for value in values))
 
-    run()
+    run(*scalars)
 
 
 @with_twin(lambda text: None)
@@ -69,7 +71,9 @@ def mark(text: str) -> None:
 def elementwise(text: str, x: Array, layout: Layout) -> Array:
     """Applies to each 32-bit element of `x` the PTX that makes `$0` from `$1`, of the same type."""
 
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout))
+    @plgpu.inline_mgpu(
+        arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
+    )
     def run(_: Any, values: Any) -> Any:
         def compute(register: tuple[int, ...]) -> Value:
             elements = [element(values, register, i) for i in range(values.registers[register].type.shape[0])]
@@ -106,7 +110,9 @@ def from_registers(
     registers = np.empty(fragments.registers_shape(shape), object)
     for register in np.ndindex(registers.shape):
         registers[register] = reinterpret(make_register(register), register_type)
-    return mgpu.FragmentedArray(_registers=registers, _layout=fragments, _is_signed=mgpu.utils.is_signed(dtype))
+    return mgpu.FragmentedArray(
+        _registers=registers, _layout=fragments, _is_signed=mgpu.utils.is_signed(dtype)
+    )
 
 
 def vector_of(values: Sequence[Value]) -> Value:

@@ -39,9 +39,13 @@ def ragged_gather(x: Array, indices: Array, start: Array, end: Array) -> Array:
             rows = first_row + lanes.iota((ROWS,), 0, layout.reduce(1))
             wanted = (rows >= start) & (rows < end)
             sources = lanes.load(indices_ref, (rows,), layout.reduce(1))
-            sources, rows = (lax.broadcast_in_dim(jnp.where(wanted, r, -1), shape, (0,)) for r in (sources, rows))
+            sources, rows = (
+                lax.broadcast_in_dim(jnp.where(wanted, r, -1), shape, (0,)) for r in (sources, rows)
+            )
             columns = column_block * shape[1] + lanes.iota(shape, 1, layout)
-            lanes.store(out_ref, (rows, columns), lanes.load(x_ref, (sources, columns), layout), layout, runs=True)
+            lanes.store(
+                out_ref, (rows, columns), lanes.load(x_ref, (sources, columns), layout), layout, runs=True, streaming=True
+            )
 
     return launch(
         body,

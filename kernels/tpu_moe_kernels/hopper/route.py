@@ -26,7 +26,9 @@ OUT_OF_PLAY = jnp.iinfo(jnp.int32).min
 
 
 @functools.partial(jax.jit, static_argnames="options")
-def route(logits: Array, bias: Array | None, valid: Array | None, *, options: RouterOptions) -> tuple[Array, Array]:
+def route(
+    logits: Array, bias: Array | None, valid: Array | None, *, options: RouterOptions
+) -> tuple[Array, Array]:
     tokens, experts = logits.shape
 
     def body(logits_ref: Ref, bias_ref: Ref, valid_ref: Ref, ids_ref: Ref, weights_ref: Ref) -> None:
@@ -45,7 +47,11 @@ def route(logits: Array, bias: Array | None, valid: Array | None, *, options: Ro
 
         choice = _positions(options.top_k)
         ids = _for_each_best(
-            ranking, experts, options.top_k, lambda j, best, ids: jnp.where(choice == j, _spread(best, ids), ids), choice
+            ranking,
+            experts,
+            options.top_k,
+            lambda j, best, ids: jnp.where(choice == j, _spread(best, ids), ids),
+            choice,
         )
         weights = jnp.where(choice < options.top_k, score(logits_of(ids)), 0.0)
         if options.renormalize:
@@ -63,7 +69,9 @@ def route(logits: Array, bias: Array | None, valid: Array | None, *, options: Ro
         bias,
         None if valid is None else valid.astype(jnp.int32),
         name=NAME,
-        out_type=tuple(jax.ShapeDtypeStruct((tokens, options.top_k), dtype) for dtype in (jnp.int32, jnp.float32)),
+        out_type=tuple(
+            jax.ShapeDtypeStruct((tokens, options.top_k), dtype) for dtype in (jnp.int32, jnp.float32)
+        ),
         blocks=pl.cdiv(tokens, lanes.WARPS),
     )
 

@@ -43,12 +43,13 @@ def scatter_scaled(
             factors = [1.0 if multipliers_ref is None else multipliers_ref[token, j] for j in range(top_k)]
             values = lanes.load(x_ref, (token, columns), chunks.layout).astype(jnp.float32)
             for row, factor in zip(targets, factors, strict=True):
-                lanes.store(out_ref, (row, columns), saturate(values * factor, out_dtype), chunks.layout, runs=True)
+                lanes.store(
+                    out_ref, (row, columns), saturate(values * factor, out_dtype), chunks.layout, runs=True, streaming=True
+                )
 
     def zero_unnamed(rows_ref: Ref, out_ref: Ref, named: Ref) -> None:
         first = lax.axis_index("block") * span
-        named[...] = jnp.zeros(named.shape, jnp.int32)
-        lanes.sync()
+        lanes.clear(named)
         count_keys(rows_ref, named, lambda _, row: (row - first,))
         lanes.sync()
 
@@ -57,10 +58,14 @@ def scatter_scaled(
             @pl.loop(0, jnp.where(named[i] == 0, chunks.count, 0))
             def _(chunk: Array) -> None:
                 columns = chunks.columns(chunk)
-                zeros = plgpu.layout_cast(jnp.zeros(columns.shape, jnp.float32), chunks.layout).astype(out_dtype)
-                lanes.store(out_ref, (first + i, columns), zeros, chunks.layout, runs=True)
+                zeros = plgpu.layout_cast(jnp.zeros(columns.shape, jnp.float32), chunks.layout).astype(
+                    out_dtype
+                )
+                lanes.store(out_ref, (first + i, columns), zeros, chunks.layout, runs=True, streaming=True)
 
-    def scatter_and_zero(x_ref: Ref, rows_ref: Ref, multipliers_ref: Ref, out_ref: Ref, *, named: Ref) -> None:
+    def scatter_and_zero(
+        x_ref: Ref, rows_ref: Ref, multipliers_ref: Ref, out_ref: Ref, *, named: Ref
+    ) -> None:
         lax.cond(
             lax.axis_index("block") < zeroing_blocks,
             lambda: zero_unnamed(rows_ref, out_ref, named),

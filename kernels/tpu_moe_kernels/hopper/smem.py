@@ -34,7 +34,9 @@ def _starts(index: Index) -> list[Array]:
 
 def _window(memref: Value, index: Index, starts: Sequence[Any]) -> Value:
     offsets = [arith.index_castui(ir.IndexType.get(), ptx.element(start, ())) for start in starts]
-    window = [mgpu.ds(o, i.size) if isinstance(i, pl.Slice) else o for o, i in zip(offsets, index, strict=True)]
+    window = [
+        mgpu.ds(o, i.size) if isinstance(i, pl.Slice) else o for o, i in zip(offsets, index, strict=True)
+    ]
     return mgpu.memref_slice(memref, tuple(window))
 
 
@@ -58,20 +60,22 @@ def read(ref: Ref, index: Index, layout: Layout, swizzle: int = NO_SWIZZLE) -> A
     return run(ref, _starts(index))
 
 
-def _write_twin(ref: Ref, index: Index, values: Array, swizzle: int = NO_SWIZZLE) -> None:
-    ref[index] = values.T
+def _write_twin(ref: Ref, index: Index, values: Array, swizzle: int = NO_SWIZZLE, transpose: bool = False) -> None:
+    ref[index] = values.T if transpose else values
 
 
 @ptx.with_twin(_write_twin)
-def write_transposed(ref: Ref, index: Index, values: Array, swizzle: int = NO_SWIZZLE) -> None:
-    """`ref[index] = values.T`, for values in an accumulator's layout."""
+def write(ref: Ref, index: Index, values: Array, swizzle: int = NO_SWIZZLE, transpose: bool = False) -> None:
+    """`ref[index] = values`, or their transpose, for values in an accumulator's layout."""
     ref_and_index = ref_type(write=True, transforms=transforms(swizzle)), [ptx.SCALAR] * len(index)
 
     @plgpu.inline_mgpu(arg_types=(*ref_and_index, plgpu.Layout.WGMMA))
     def run(_: Any, memref: Value, starts: Sequence[Any], source: Any) -> None:
-        if ref.dtype.itemsize == 4:  # `stmatrix` transposes only 16-bit pairs, so these go one by one
-            source = source.to_layout(mgpu.fragmented_array.WGMMA_LAYOUT_ACC_32BIT)
-        target = mgpu.memref_transpose(_window(memref, index, starts), (1, 0))
+        target = _window(memref, index, starts)
+        if transpose:
+            target = mgpu.memref_transpose(target, (1, 0))
+            if ref.dtype.itemsize == 4:  # `stmatrix` transposes only 16-bit pairs, so these go one by one
+                source = source.to_layout(mgpu.fragmented_array.WGMMA_LAYOUT_ACC_32BIT)
         source.store_untiled(target, swizzle=swizzle, optimized=False)
 
     run(ref, _starts(index), values)

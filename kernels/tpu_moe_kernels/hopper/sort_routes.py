@@ -75,8 +75,7 @@ def sort_routes(ids: Array, expert_offset: Array | None, *, num_experts: int, sm
             route = block * span + warp * (span // WARPS) + turn * WARP + (thread & (WARP - 1))
             return route, jnp.where(route < routes, local(lanes.load(ids_ref, (route,), EACH_THREAD)), -1)
 
-        in_all[warpgroup] = jnp.zeros(in_all.shape[1:], jnp.int32)
-        lanes.sync()
+        lanes.clear(in_all.at[warpgroup])
         count_keys(
             ids_ref,
             in_all.at[warpgroup],
@@ -88,8 +87,7 @@ def sort_routes(ids: Array, expert_offset: Array | None, *, num_experts: int, sm
 
         @pl.when(warpgroup == 0)
         def _() -> None:
-            in_span[...] = jnp.zeros(in_span.shape, jnp.int32)
-            lanes.sync()
+            lanes.clear(in_span)
             pl.loop(0, span // THREADS)(lambda turn: lanes.count(in_span, (warp, routes_of(turn)[1]), EACH_THREAD))
             plgpu.barrier_wait(counted)
             lanes.sync()

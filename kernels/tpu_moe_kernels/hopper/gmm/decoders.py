@@ -29,12 +29,24 @@ def nibbles(words: Array, code_dtype: Any, dtype: Any) -> tuple[Array, int]:
         tops = [words << jnp.uint32(12 - 4 * position) for position in range(4)]
         drop = jnp.uint32(info.nexp - 2)
         pairs = [(top & _both_halves(0x8000)) | ((top & _both_halves(0x7000)) >> drop) for top in tops]
-        return _as_operand(pairs, dtype) * jnp.asarray(2.0**-info.minexp, dtype), 0
+        return _scale_up(_as_operand(pairs, dtype)), 0
 
     # At 2**nmant a float's last place is worth one, so a code in the low bits is simply added.
     base = (info.nmant + 1 - info.minexp) << info.nmant
     pairs = [_insert_nibbles(words >> jnp.uint32(4 * position), base) for position in range(4)]
     return _as_operand(pairs, dtype), 1 << info.nmant
+
+
+def _scale_up_twin(tiny: Array) -> Array:
+    """XLA flushes subnormals to zero on a CPU, so this reads the codes back."""
+    bits = lax.bitcast_convert_type(tiny, jnp.uint16)
+    codes = (bits >> 12) & 8 | (bits >> (jnp.finfo(tiny.dtype).nmant - 1)) & 7
+    return lax.bitcast_convert_type(codes.astype(jnp.uint4), jnp.float4_e2m1fn).astype(tiny.dtype)
+
+
+@ptx.with_twin(_scale_up_twin)
+def _scale_up(tiny: Array) -> Array:
+    return tiny * jnp.asarray(2.0 ** -jnp.finfo(tiny.dtype).minexp, tiny.dtype)
 
 
 @ptx.with_twin(lambda words, base: words & _both_halves(15) | _both_halves(base))
@@ -57,7 +69,9 @@ def _as_operand(pairs: Sequence[Array], dtype: Any) -> Array:
         return_type=plgpu.ShapeDtypeStruct(OPERAND_SHAPE, dtype, layout=plgpu.Layout.WGMMA),
     )
     def run(_: Any, arrays: Sequence[Any]) -> Any:
-        registers = iter([ptx.element(array, (0,) * array.registers.ndim, word) for word in range(4) for array in arrays])
+        registers = iter(
+            [ptx.element(array, (0,) * array.registers.ndim, word) for word in range(4) for array in arrays]
+        )
         return ptx.from_registers(lambda _: next(registers), OPERAND_SHAPE, plgpu.Layout.WGMMA, dtype)
 
     return run(list(pairs))

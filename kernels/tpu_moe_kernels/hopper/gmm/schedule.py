@@ -27,7 +27,7 @@ class Tile(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """In SMEM. Entry g is the count before group g, and the last entry is the total."""
+    """In SMEM. Entry g is the count before group g, for g up to the number of groups."""
 
     rows_before: Ref
     tiles_before: Ref
@@ -49,28 +49,26 @@ class Schedule:
     tables: Tables
     tiles: Tiles
     column_tiles: int
-    blocks: int
+    groups: int
 
-    def fill(self, group_sizes: Ref, first_row: Array | int) -> None:
-        """Run by one warpgroup, before any calls `for_each_tile`."""
-        groups = lanes.chunk_indices(self.tables.rows_before.shape[0])
+    def fill(self, group_sizes: Ref, first_row: Ref | None) -> None:
+        """Run by one warpgroup."""
+        rows_before, tiles_before, warp_totals = self.tables
+        groups = lanes.chunk_indices(self.groups + 1)
         sizes = [jnp.maximum(lanes.load(group_sizes, (g,), lanes.EACH_THREAD), 0) for g in groups]
         row_tiles = [_div(size + (self.tiles.rows - 1), self.tiles.rows) for size in sizes]
-        rows_before = lanes.sums_before(sizes, self.tables.warp_totals.at[0])
-        row_tiles_before = lanes.sums_before(row_tiles, self.tables.warp_totals.at[1])
-        for g, rows, tiles in zip(groups, rows_before, row_tiles_before, strict=True):
-            lanes.store(self.tables.rows_before, (g,), first_row + rows, lanes.EACH_THREAD)
-            lanes.store(self.tables.tiles_before, (g,), tiles * self.column_tiles, lanes.EACH_THREAD)
+        sums = lanes.sums_before(sizes, warp_totals.at[0]), lanes.sums_before(row_tiles, warp_totals.at[1])
+        for g, rows, tiles in zip(groups, *sums, strict=True):
+            lanes.store(rows_before, (g,), rows if first_row is None else first_row[0] + rows, lanes.EACH_THREAD)
+            lanes.store(tiles_before, (g,), tiles * self.column_tiles, lanes.EACH_THREAD)
 
     def for_each_tile(self, visit: Callable[[Tile, Any], Any], carry: Any) -> Any:
-        block = lax.axis_index("block")
-        total = self.tables.tiles_before[self.tables.tiles_before.shape[0] - 1]
-        turns = _div(total - block + (self.blocks - 1), self.blocks)
-        return lax.fori_loop(0, turns, lambda turn, carry: visit(self._tile(turn * self.blocks + block), carry), carry)
+        block, blocks = lax.axis_index("block"), self.tiles.blocks
+        turns = _div(self.tables.tiles_before[self.groups] - block + (blocks - 1), blocks)
+        return lax.fori_loop(0, turns, lambda turn, carry: visit(self._tile(turn * blocks + block), carry), carry)
 
     def _tile(self, number: Array) -> Tile:
-        rows_before, tiles_before, _ = self.tables
-        groups = tiles_before.shape[0] - 1
+        (rows_before, tiles_before, _), groups = self.tables, self.groups
         group = jnp.int32(0)
         for bit in reversed(range((groups - 1).bit_length())):
             further = jnp.minimum(group + (1 << bit), groups)

@@ -5,6 +5,7 @@ so nothing past `tile.rows` may be written.
 """
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,24 +35,42 @@ Results = Callable[[int], Sequence[Array]]
 
 
 @dataclass(frozen=True)
-class Store:
+class Store(ABC):
     out: Any
-    staging: dict[str, Ref]
+    staging: Ref
+    meeting: Ref  # a barrier for all the consumers
     tiles: Tiles
-    consumer: Array
     width: int
 
-    def _first_columns(self, tile: Tile) -> list[Array]:
-        first_slab = self.consumer * self.tiles.slabs
-        return [tile.first_column + (first_slab + slab) * SLAB for slab in range(self.tiles.slabs)]
+    @staticmethod
+    @abstractmethod
+    def staging_type(tiles: Tiles, dtype: Any) -> Any: ...
 
-    def drain(self) -> None:
+    @abstractmethod
+    def _store_piece(self, results: Results, row: int, height: int, tile: Tile) -> None: ...
+
+    def __call__(self, results: Results, height: int, tile: Tile) -> None:
+        for row in range(0, height, PIECE):
+            pl.when(row < tile.rows)(functools.partial(self._store_piece, results, row, height, tile))
+
+    def drain(self) -> None:  # noqa: B027
         """Called after the last tile."""
 
+    @property
+    def share(self) -> Array:
+        """Which of the tile's runs of slabs this consumer has."""
+        return lax.div(lax.axis_index("warpgroup"), jnp.int32(self.tiles.splits))
 
-def _stage(buffer: Ref, leading: tuple[Any, ...], first_column: Array | int, piece: Array) -> None:
-    index = (*leading, pl.ds(0, piece.shape[1]), pl.ds(first_column, SLAB))
-    smem.write_transposed(buffer, index, piece.astype(buffer.dtype), _swizzle(buffer.dtype))
+    def slabs(self) -> list[Array]:
+        return [self.share * self.tiles.slabs + slab for slab in range(self.tiles.slabs)]
+
+    def meet(self) -> None:
+        plgpu.barrier_arrive(self.meeting)
+        plgpu.barrier_wait(self.meeting)
+
+    def _stage(self, leading: tuple[Any, ...], first_column: Array | int, piece: Array) -> None:
+        index, dtype = (*leading, pl.ds(0, piece.shape[1]), pl.ds(first_column, SLAB)), self.staging.dtype
+        smem.write(self.staging, index, piece.astype(dtype), _swizzle(dtype), transpose=True)
 
 
 def _swizzle(dtype: Any) -> int:
@@ -67,38 +86,38 @@ class FloatStore(Store):
     """Whole pieces leave by TMA, while the next piece or the next tile is computed."""
 
     @staticmethod
-    def staging_types(tiles: Tiles, dtype: Any) -> dict[str, Any]:
-        shape = (tiles.consumers, tiles.store_buffers, tiles.slabs, min(PIECE, tiles.rows), SLAB)
-        return dict(buffers=plgpu.SMEM(shape, dtype, transforms=smem.transforms(_swizzle(dtype))))
+    def staging_type(tiles: Tiles, dtype: Any) -> Any:
+        shape = (tiles.shares, tiles.store_buffers, tiles.slabs, min(PIECE, tiles.rows), SLAB)
+        return plgpu.SMEM(shape, dtype, transforms=smem.transforms(_swizzle(dtype)))
 
     def __call__(self, results: Results, height: int, tile: Tile) -> None:
-        for row in range(0, height, PIECE):
-            pl.when(row < tile.rows)(functools.partial(self._store_piece, results, row, row + PIECE <= height, tile))
+        super().__call__(results, height, tile)
         pl.when(tile.rows & (PIECE - 1) != 0)(lambda: self._store_last_rows(tile))
 
-    def _store_piece(self, results: Results, row: int, may_be_whole: bool, tile: Tile) -> None:
-        piece, count, buffers = row // PIECE, self.tiles.store_buffers, self.staging["buffers"]
-        pieces = results(row)
+    def _store_piece(self, results: Results, row: int, height: int, tile: Tile) -> None:
+        piece, count, pieces = row // PIECE, self.tiles.store_buffers, results(row)
         if piece == 0 or piece >= count:
             plgpu.wait_smem_to_gmem(count - 1 if piece else 0, wait_read_only=True)
-        for slab, values in enumerate(pieces):
-            _stage(buffers, (self.consumer, piece % count, slab), 0, values)
+        for i, values in enumerate(pieces):
+            self._stage((self.share, piece % count, i), 0, values)
         plgpu.commit_smem()
-        for slab, column in enumerate(self._first_columns(tile) if may_be_whole else ()):
-            plgpu.copy_smem_to_gmem(
-                buffers.at[self.consumer, piece % count, slab],
-                self.out.at[pl.ds(tile.first_row + row, PIECE), pl.ds(column, SLAB)],
-                predicate=row + PIECE <= tile.rows,
-                commit_group=slab == len(pieces) - 1,
-            )
+
+        def send() -> None:
+            for i, slab in enumerate(self.slabs()):
+                window = pl.ds(tile.first_row + row, PIECE), pl.ds(tile.first_column + slab * SLAB, SLAB)
+                source = self.staging.at[self.share, piece % count, i]
+                plgpu.copy_smem_to_gmem(source, self.out.at[window], commit_group=i == len(pieces) - 1)
+
+        if row + PIECE <= height:
+            pl.when(row + PIECE <= tile.rows)(send)
 
     def _store_last_rows(self, tile: Tile) -> None:
-        piece, buffers = tile.rows >> 5, self.staging["buffers"]
-        buffer, whole = lax.rem(piece, jnp.int32(self.tiles.store_buffers)), [pl.ds(0, n) for n in buffers.shape[3:]]
-        for slab, column in enumerate(self._first_columns(tile)):
-            values = smem.read(buffers, (self.consumer, buffer, slab, *whole), _SLAB_ROWS, _swizzle(buffers.dtype))
+        piece, whole = tile.rows >> 5, [pl.ds(0, size) for size in self.staging.shape[3:]]
+        buffer = lax.rem(piece, jnp.int32(self.tiles.store_buffers))
+        for i, slab in enumerate(self.slabs()):
+            values = smem.read(self.staging, (self.share, buffer, i, *whole), _SLAB_ROWS, _swizzle(self.staging.dtype))
             rows, columns = (lanes.iota(values.shape, axis, _SLAB_ROWS) for axis in (0, 1))
-            index = _output_rows(tile, piece * PIECE + rows), column + columns
+            index = _output_rows(tile, piece * PIECE + rows), tile.first_column + slab * SLAB + columns
             lanes.store(self.out, index, values, _SLAB_ROWS, runs=True)
 
     def drain(self) -> None:
@@ -109,38 +128,26 @@ class QuantizingStore(Store):
     """A scale covers 128 columns, which two consumers may share, so they trade columns for rows."""
 
     @staticmethod
-    def staging_types(tiles: Tiles, dtype: Any) -> dict[str, Any]:
+    def staging_type(tiles: Tiles, dtype: Any) -> Any:
         # Four spare columns put the rows that a warp writes together in different banks.
-        shape = (min(PIECE, tiles.rows), tiles.columns + 4)
-        return dict(
-            buffer=plgpu.SMEM(shape, jnp.float32),
-            turn=plgpu.Barrier(num_arrivals=tiles.consumers),
-        )
+        return plgpu.SMEM((min(PIECE, tiles.rows), tiles.columns + 4), jnp.float32)
 
-    def __call__(self, results: Results, height: int, tile: Tile) -> None:
-        for row in range(0, height, PIECE):
-            pl.when(row < tile.rows)(functools.partial(self._store_piece, results, row, tile))
+    def _store_piece(self, results: Results, row: int, height: int, tile: Tile) -> None:
+        for slab, values in zip(self.slabs(), results(row), strict=True):
+            self._stage((), slab * SLAB, values)
+        self.meet()
 
-    def _store_piece(self, results: Results, row: int, tile: Tile) -> None:
-        buffer = self.staging["buffer"]
-        for slab, values in enumerate(results(row)):
-            _stage(buffer, (), (self.consumer * self.tiles.slabs + slab) * SLAB, values)
-        self._meet()
-
-        share, layout = buffer.shape[0] // self.tiles.consumers, lanes.row_per_warp(4)
-        rows = _output_rows(tile, row + self.consumer * share + lanes.iota((share,), 0, layout.reduce(1)))
+        count, layout = self.staging.shape[0] // self.tiles.consumers, lanes.row_per_warp(4)
+        first = self.share * count
+        rows = _output_rows(tile, row + first + lanes.iota((count,), 0, layout.reduce(1)))
         for column in range(0, self.tiles.columns, ROW_SCALE_WIDTH):
-            block = smem.read(buffer, (pl.ds(self.consumer * share, share), pl.ds(column, ROW_SCALE_WIDTH)), layout)
+            block = smem.read(self.staging, (pl.ds(first, count), pl.ds(column, ROW_SCALE_WIDTH)), layout)
             first_column = tile.first_column + column
             if self.width % ROW_SCALE_WIDTH:  # columns past the end must not set the scale
                 block = jnp.where(first_column + lanes.iota(block.shape, 1, layout) < self.width, block, 0.0)
             quantize_block(self.out, block, rows, first_column, layout)
-        self._meet()
-
-    def _meet(self) -> None:
-        plgpu.barrier_arrive(self.staging["turn"])
-        plgpu.barrier_wait(self.staging["turn"])
+        self.meet()
 
 
-def store_for(dtype: Any) -> type[FloatStore | QuantizingStore]:
+def store_for(dtype: Any) -> type[Store]:
     return QuantizingStore if dtype == FP8 else FloatStore

@@ -1,20 +1,36 @@
-"""Chooses the matmul's tiles from its shape and the device."""
+"""Chooses the matmul's tiles with a small cost model, from its shape and the device's SM count.
+
+The rates are an H100's, measured. Only their ratios matter, and those suit the other Hopper chips.
+"""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tpu_moe_kernels.hopper.packing import SLAB, SLICE, round_up
+from tpu_moe_kernels.operands import ROW_SCALE_WIDTH
 
-SMEM_PER_SM = 228 * 1024
-SMEM_RESERVED = 2 * 1024  # for each block: the driver's kilobyte, and the barriers
+SMEM_BYTES = 226 * 1024  # of the 227 KiB that a block may have; the barriers take the rest
+HBM_BYTES_PER_CYCLE = 1800  # for the whole device
+LOAD_BYTES_PER_CYCLE = 48  # into one SM
+LOAD_LATENCY = 1000
+DECODE_CYCLES = {1: 220, 2: 135, 3: 130, 4: 125}  # for a 64 by 64 operand, by the number of consumers
+STEP_CYCLES = {False: 80, True: 250}  # by whether it decodes
+TILE_CYCLES = 600
+STORE_CYCLES = 8  # for each row of a tile
+OVERLAP = 4  # an SM's time and HBM's combine as this norm: they overlap well unless they are alike
+MOST_STAGES = 4  # more only lengthen HBM's queues
+MOST_OPERANDS = 8  # for a consumer in one step, which is unrolled
+SHORT = 32  # tiles this short need few registers, so they may have more consumers
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tiles:
     heights: tuple[int, ...]  # ascending; a tile runs at the first that holds its rows
     consumers: int
+    splits: int  # how many consumers take different slices of the same slabs
     slabs: int  # of each weight, for each consumer
     depth: int  # of one step
     blocks: int
@@ -26,16 +42,22 @@ class Tiles:
         return self.heights[-1]
 
     @property
-    def columns(self) -> int:
-        return self.consumers * self.slabs * SLAB
+    def shares(self) -> int:
+        """Into how many runs of slabs the consumers cut a tile."""
+        return self.consumers // self.splits
 
     @property
-    def shares_registers(self) -> bool:
-        return self.consumers == 2 and self.rows > 32
+    def columns(self) -> int:
+        return self.shares * self.slabs * SLAB
+
+    @property
+    def lends_registers(self) -> bool:
+        """Whether the producer hands most of its registers to the consumers."""
+        return self.consumers == 2 and self.rows > SHORT
 
     def __str__(self) -> str:
-        heights = "/".join(map(str, self.heights))
-        return f"{heights} rows × {self.columns} columns × {self.depth} deep, {self.stages} stages, {self.blocks} blocks"
+        size = f"{'/'.join(map(str, self.heights))} rows × {self.columns} columns × {self.depth} deep"
+        return f"{size}, {self.stages} stages, {self.consumers} consumers"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,36 +70,114 @@ class Problem:
     weight_bits: int
     fp8_rows: bool
     fp8_out: bool
+    whole_steps: int | None  # if given, a step's depth must divide it
     sm_count: int
 
+    @property
+    def decodes(self) -> bool:
+        return self.weight_bits < 16 and not self.fp8_rows
 
-def fill_smem(tiles: Tiles, budget: int, smem_bytes: Callable[[Tiles], int], most_stages: int = 12) -> Tiles:
+    @property
+    def tallest(self) -> int:
+        """The most rows whose accumulators fit beside the scaled product or the decoded operands."""
+        return 128 if self.fp8_rows else 160 if self.decodes else 192
+
+    def group_size(self, deviations: float, share: float = 1.0) -> float:
+        """The rows of a group that is some standard deviations above the mean, under uniform routing."""
+        mean = share * self.rows / self.groups
+        return min(max(mean + deviations * math.sqrt(mean), 1), self.rows)
+
+
+def choose(problem: Problem, smem_bytes: Callable[[Tiles], int]) -> Tiles:
+    """`smem_bytes` tells what some tiles would need."""
+    fitted = [fill_smem(tiles, smem_bytes) for tiles in _candidates(problem)]
+    # The rows are only a bound: on an expert shard, most of them belong to others.
+    return min(
+        (tiles for tiles in fitted if smem_bytes(tiles) <= SMEM_BYTES),
+        key=lambda tiles: (tiles.stages < 3, sum(_cycles(problem, tiles, share) for share in (1, 0.9, 0.8, 0.125))),
+    )
+
+
+def fill_smem(tiles: Tiles, smem_bytes: Callable[[Tiles], int]) -> Tiles:
     """As many stages as fit, and then as many store buffers."""
-    for name, most in ("stages", most_stages), ("store_buffers", math.ceil(tiles.rows / 32)):
+    for name, most in ("stages", MOST_STAGES), ("store_buffers", math.ceil(tiles.rows / 32)):
         while getattr(tiles, name) < most:
             larger = dataclasses.replace(tiles, **{name: getattr(tiles, name) + 1})
-            if smem_bytes(larger) > budget:
+            if smem_bytes(larger) > SMEM_BYTES:
                 break
             tiles = larger
     return tiles
 
 
-def choose(problem: Problem, smem_bytes: Callable[[Tiles], int]) -> Tiles:
-    mean = problem.rows / problem.groups
-    likely_most = min(mean + 2.5 * math.sqrt(mean) + 1, problem.rows)
-    quantized = problem.weight_bits < 16
-    tallest = 128 if problem.fp8_rows else 160 if quantized else 192
-    height = likely_most / math.ceil(likely_most / tallest)
-    slabs = 2 // problem.weights
-    depth = SLICE if quantized else 64
-    if height > 32:
-        top = round_up(math.ceil(height), 16)
-        heights = tuple(sorted({round_up(top // 2, 16), top - 16, top}))
-        tiles = Tiles(heights=heights, consumers=2, slabs=slabs, depth=depth, blocks=problem.sm_count)
-        return fill_smem(tiles, SMEM_PER_SM - SMEM_RESERVED, smem_bytes)
-    if problem.weight_bits == 4 and round_up(problem.depth, SLICE) % 256 == 0:
-        depth = 256
-    consumers = 2 if problem.fp8_out and slabs == 1 else 1
-    per_sm = 3 - consumers
-    tiles = Tiles(heights=(round_up(math.ceil(height), 8),), consumers=consumers, slabs=slabs, depth=depth, blocks=per_sm * problem.sm_count)
-    return fill_smem(tiles, SMEM_PER_SM // per_sm - SMEM_RESERVED, smem_bytes)
+def _heights(problem: Problem) -> Iterator[tuple[int, ...]]:
+    """For each way to split a large group: its tiles' height, a typical group's, and one for stragglers."""
+    large = problem.group_size(2.5) + (problem.rows > 1)
+    fewest = math.ceil(problem.group_size(0) / problem.tallest)
+    for count in fewest, fewest + 1:
+        top = min(round_up(math.ceil(large / count), 8), problem.tallest)
+        if top <= SHORT:
+            yield (top,)
+        else:
+            typical = round_up(math.ceil(problem.group_size(0.5) / count), 8)
+            yield tuple(sorted({round_up(top // 2, 16), min(typical, top), top}))
+        if top <= 2 * SHORT:
+            return
+
+
+def _candidates(problem: Problem) -> Iterator[Tiles]:
+    least_depth = SLICE if problem.weight_bits < 16 else 64
+    depths = [
+        depth
+        for depth in (64, 128, 256, 384, 512)
+        if least_depth <= depth < problem.depth + least_depth and (problem.whole_steps or depth) % depth == 0
+    ]
+    for heights, depth, slabs in itertools.product(_heights(problem), depths, range(1, 2 // problem.weights + 1)):
+        # Decoding a short tile is all issue slots, which more warps fill better.
+        is_issue_bound = heights[-1] <= SHORT and problem.decodes and not problem.fp8_out
+        for shares, splits in itertools.product((1, 2, 4), (1, 2, 3, 4) if is_issue_bound else (1,)):
+            tiles = Tiles(
+                heights=heights, consumers=shares * splits, splits=splits, slabs=slabs, depth=depth, blocks=problem.sm_count
+            )
+            if (
+                tiles.consumers <= (4 if is_issue_bound else 2)
+                and (splits == 1 or depth % (splits * SLICE) == 0)
+                and depth // 64 // splits * slabs * problem.weights <= MOST_OPERANDS
+                and tiles.columns <= 256  # TMA's widest copy
+                and not (problem.fp8_out and tiles.columns % ROW_SCALE_WIDTH)
+            ):
+                yield tiles
+
+
+def _cycles(problem: Problem, tiles: Tiles, share: float) -> float:
+    """The time for `share` of the rows."""
+    active = problem.groups * (1 - (1 - 1 / problem.groups) ** max(share * problem.rows, 1))
+    sizes = [problem.group_size(deviations, share) for deviations in (-1.3, -0.5, 0, 0.5, 1.3)]
+    counts = [math.ceil(size / tiles.rows) for size in sizes]
+    heights = [next(h for h in tiles.heights if h >= size / count) for size, count in zip(sizes, counts, strict=True)]
+    row_tiles = sum(counts) / len(counts)
+    height = sum(h * count for h, count in zip(heights, counts, strict=True)) / sum(counts)
+
+    steps, column_tiles = math.ceil(problem.depth / tiles.depth), math.ceil(problem.width / tiles.columns)
+    operands = steps * tiles.depth // 64 * tiles.columns // SLAB * problem.weights
+    weight_bytes = operands * 64 * SLAB * problem.weight_bits // 8
+    row_bytes = height * problem.depth * (1 if problem.fp8_rows else 2)
+
+    # One tile on its SM. wgmma takes the longer of its arithmetic and its reads from SMEM.
+    operand_cycles = max(2 * height, 64 + 1.6 * height) * (1.3 if tiles.consumers == 1 else 1)
+    if problem.fp8_rows:
+        operand_cycles = 24 + 1.7 * height  # scaling the products costs most of what fp8 saves
+    if problem.decodes:
+        operand_cycles = max(2.1 * height, DECODE_CYCLES[tiles.consumers] + height / 2)
+    compute = operands * operand_cycles + steps * STEP_CYCLES[problem.decodes] / max(tiles.consumers / 2, 1) + TILE_CYCLES + STORE_CYCLES * height
+    load = max((weight_bytes + row_bytes) / LOAD_BYTES_PER_CYCLE, steps * LOAD_LATENCY / (tiles.stages - 0.5))
+    sm_cycles = max(compute, load) + 0.1 * load
+
+    # Its share of HBM's time. Short runs of a plain weight's rows come a little more slowly.
+    scatter = 1 + (0.02 * SLAB / tiles.columns if problem.weight_bits == 16 else 0)
+    hbm_bytes = scatter * weight_bytes / row_tiles + row_bytes / column_tiles + 2 * height * tiles.columns
+
+    def wave(count: float) -> float:
+        return (sm_cycles**OVERLAP + (count * hbm_bytes / HBM_BYTES_PER_CYCLE) ** OVERLAP) ** (1 / OVERLAP)
+
+    waves, rest = divmod(round(active * row_tiles) * column_tiles, tiles.blocks)
+    return waves * wave(tiles.blocks) + (wave(rest) if rest else 0)

@@ -5,11 +5,12 @@ decoded in registers, 64 by 64 at a time. `packing.py` describes the arrays.
 """
 
 import dataclasses
+import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -21,159 +22,69 @@ from tpu_moe_kernels.hopper.gmm.schedule import Tile
 from tpu_moe_kernels.hopper.gmm.tiles import Tiles
 from tpu_moe_kernels.hopper.lanes import Ref
 from tpu_moe_kernels.hopper.packing import SLAB, SLICE
-from tpu_moe_kernels.operands import Weight
+from tpu_moe_kernels.operands import Transposed, Weight
 
+Loader = Callable[[Array, Array, Ref], None]  # of a step, its slot and its barrier
+PART = 64  # the depth of one operand
 EACH_COLUMN = plgpu.Layout.WGMMA.reduce(1)
 """One value for each of a slab's columns, which are the rows of its accumulator."""
 
 
-def as_operand(weight: Weight) -> Weight:
-    """Merges the expert axis with the next, as TMA takes five axes at most and tiling adds two."""
-
-    def merged(x: Array | None) -> Array | None:
-        return None if x is None else x.reshape(-1, *x.shape[2:])
-
-    first_expert = None if weight.first_expert is None else weight.first_expert.reshape(1)
-    if weight.scale is None:
-        return dataclasses.replace(weight, first_expert=first_expert)
-    scale = weight.scale
-    if scale.dtype == jnp.float8_e8m0fnu:
-        scale = lax.bitcast_convert_type(scale, jnp.uint8)
-    return dataclasses.replace(
-        weight,
-        values=weight.values.reshape(-1, *weight.values.shape[2:]),
-        scale=merged(scale),
-        zero_point=merged(weight.zero_point),
-        first_expert=first_expert,
-    )
+def as_operand(weight: Any) -> Any:
+    """Merges a packed weight's expert axis with the next, as TMA takes five axes and tiling adds two."""
+    if isinstance(weight, Transposed):
+        return Transposed(tuple(map(as_operand, weight.parts)))
+    fields: dict[str, Any] = {"first_expert": None if weight.first_expert is None else weight.first_expert.reshape(1)}
+    for name in ("values", "scale", "zero_point") if weight.scale is not None else ():
+        if (array := getattr(weight, name)) is not None:
+            array = lax.bitcast_convert_type(array, jnp.uint8) if array.dtype == jnp.float8_e8m0fnu else array
+            fields[name] = array.reshape(-1, *array.shape[2:])
+    return dataclasses.replace(weight, **fields)
 
 
-def stage_types(weight: Weight, tiles: Tiles) -> dict[str, Any]:
-    """The SMEM that holds `tiles.stages` steps of this weight."""
-    values = weight.values
-    if weight.scale is None:
-        shape = (tiles.stages, tiles.depth, tiles.columns)
-        return dict(values=plgpu.SMEM(shape, values.dtype, transforms=async_gather.swizzled(values.dtype)))
-
-    slices = tiles.depth // SLICE
-    transforms = () if values.dtype == jnp.uint32 else async_gather.swizzled(values.dtype)
-    shape = (tiles.stages, slices, tiles.columns // SLAB * _rows_per_slab(weight), 128)
-    types = dict(values=plgpu.SMEM(shape, values.dtype, transforms=transforms))
-    if packing.scale_kind(weight) == "slab":
-        types["slab_scale"] = plgpu.SMEM((tiles.stages, slices, tiles.columns // SLAB), jnp.float32)
-    for name, array in _group_arrays(weight).items():
-        # TMA writes at multiples of 128 bytes.
-        shape = (tiles.stages, tiles.depth // packing.group_rows(weight), max(tiles.columns, 128))
-        types[name] = plgpu.SMEM(shape, array.dtype)
-    return types
+def reader_for(weight: Weight | Transposed, tiles: Tiles, stages: Any = None) -> "Reader":
+    if isinstance(weight, Transposed):
+        return TransposedReader(weight, tiles, stages)
+    return (FloatReader if weight.scale is None else QuantizedReader)(weight, tiles, stages)
 
 
-def tma_copies(weight: Weight) -> int:
-    return 1 + len(_group_arrays(weight))
+def _expert(weight: Weight, tile: Tile) -> Array:
+    return tile.group if weight.first_expert is None else weight.first_expert[0] + tile.group
 
 
-def _group_arrays(weight: Weight) -> dict[str, Any]:
-    """The arrays that have a value for each column and group of rows."""
-    arrays = dict(scale=weight.scale if packing.scale_kind(weight) == "group" else None, zero_point=weight.zero_point)
-    return {name: array for name, array in arrays.items() if array is not None}
-
-
-def _rows_per_slab(weight: Weight) -> int:
-    return 8 if weight.values.dtype == jnp.uint32 else SLAB
+def _swizzled_stages(shape: tuple[int, ...], dtype: Any) -> Any:
+    return plgpu.SMEM(shape, dtype, transforms=async_gather.swizzled(dtype))
 
 
 @dataclass(frozen=True)
-class WeightReader:
-    weight: Weight  # of GMEM refs
-    stages: dict[str, Ref]
+class Reader(ABC):
+    weight: Any  # inside the kernel, of GMEM refs
     tiles: Tiles
-    first_expert: Array | int
+    stages: dict[str, Ref]
+    decodes: ClassVar[bool] = False
+
+    @abstractmethod
+    def stage_types(self) -> dict[str, Any]:
+        """The SMEM that holds `tiles.stages` steps of this weight."""
+
+    @abstractmethod
+    def loader(self, tile: Tile) -> Loader:
+        """What starts the copies of one step of a tile."""
+
+    @abstractmethod
+    def operand(self, slot: Array, slab: Array, slice_: Array | int, half: int, dtype: Any) -> Any:
+        """Part `2 * slice_ + half` of a slab, transposed: `[64, 64]` of `dtype`, in SMEM or registers."""
 
     @property
-    def decodes(self) -> bool:
-        return self.weight.scale is not None
+    def tma_copies(self) -> int:
+        return 1
 
-    def start_copy(self, tile: Tile, step: Array, slot: Array, barrier: Ref) -> None:
-        """Run by the producer."""
-        weight, tiles = self.weight, self.tiles
-        expert = self.first_expert + tile.group
-        column = weight.first_column + tile.first_column
+    def _copy(self, window: Ref, name: str, slot: Array, barrier: Ref) -> None:
+        plgpu.copy_gmem_to_smem(window, self.stages[name].at[slot], barrier)
 
-        def copy(source: Ref, name: str) -> None:
-            plgpu.copy_gmem_to_smem(source, self.stages[name].at[slot], barrier)
-
-        if not self.decodes:
-            columns = pl.ds(pl.multiple_of(column, SLAB), tiles.columns)
-            copy(weight.values.at[expert, pl.ds(step * tiles.depth, tiles.depth), columns], "values")
-            return
-
-        slices = tiles.depth // SLICE
-        first_slice = expert * pl.cdiv(weight.depth, SLICE) + step * slices
-        slab, slab_rows = column >> 6, _rows_per_slab(weight)
-        rows = pl.ds(slab * slab_rows, tiles.columns // SLAB * slab_rows)
-        copy(weight.values.at[pl.ds(first_slice, slices), rows], "values")
-        for name, source in _group_arrays(weight).items():
-            _, groups, columns = self.stages[name].shape
-            copy(source.at[pl.ds(first_slice * (groups // slices), groups), pl.ds(column, columns)], name)
-        if "slab_scale" in self.stages:
-            slabs = weight.values.shape[1] // slab_rows
-            wanted = slab + lanes.thread_index()
-            is_read = wanted < jnp.minimum(slab + tiles.columns // SLAB, slabs)
-            sources = jnp.where(is_read, expert * slabs + wanted, -1)
-            async_gather.start_scales(weight.scale, sources, step * slices, self.stages["slab_scale"], slot)
-
-    def operand(self, slot: Array, slab: Array, part: int, dtype: Any) -> Any:
-        """Rows `64 * part` onwards of a slab, transposed: `[64, 64]` of `dtype`, in SMEM or registers."""
-        values = self.stages["values"]
-        if not self.decodes:
-            return values.at[slot, pl.ds(part * 64, 64), pl.ds(slab * SLAB, SLAB)].transpose((1, 0))
-
-        slice_, half = divmod(part, 2)
-        code_dtype = packing.code_dtype(self.weight)
-        if values.dtype == jnp.uint32:
-            words = smem.read(values, (slot, slice_, pl.ds(slab * 8 + half * 4, 4), pl.ds(0, 128)), decoders.WORDS)
-            decoded, offset = decoders.nibbles(words, code_dtype, dtype)
-        else:
-            decoded, offset = decoders.bytes_(self.fp8_operand(slot, slab, slice_), half, dtype), 0
-        offset += packing.code_offset(code_dtype)
-        if "zero_point" in self.stages:
-            decoded -= self._by_group("zero_point", slot, slab, part, dtype, offset)
-        elif offset:
-            decoded -= jnp.asarray(offset, dtype)
-        return self._scaled(decoded, slot, slab, part)
-
-    def fp8_operand(self, slot: Array, slab: Array, slice_: int) -> Ref:
-        """One slice of a slab of 8-bit codes, transposed and not scaled: `[64, 128]` in SMEM."""
-        return self.stages["values"].at[slot, slice_, pl.ds(slab * SLAB, SLAB)]
-
-    def slab_scale(self, slot: Array, slab: Array, slice_: int) -> Array | None:
-        return self.stages["slab_scale"][slot, slice_, slab] if "slab_scale" in self.stages else None
-
-    def _scaled(self, decoded: Array, slot: Array, slab: Array, part: int) -> Array:
-        if packing.scale_kind(self.weight) == "channel":
-            return decoded
-        assert self.weight.scale is not None
-        # A scale may be too small for float16, though its products are not.
-        fits = decoded.dtype in (jnp.bfloat16, self.weight.scale.dtype)
-        dtype = decoded.dtype if fits else jnp.float32
-        scale = self.slab_scale(slot, slab, part // 2)
-        scale = self._by_group("scale", slot, slab, part, dtype) if scale is None else scale.astype(dtype)
-        return (decoded.astype(dtype) * scale).astype(decoded.dtype)
-
-    def _by_group(self, name: str, slot: Array, slab: Array, part: int, dtype: Any, offset: int = 0) -> Array:
-        """The scale or zero point of each element of an operand."""
-        rows = packing.group_rows(self.weight)
-        pieces = []
-        for row in range(part * 64, (part + 1) * 64, rows):
-            values = smem.read(self.stages[name], (slot, row // rows, pl.ds(slab * SLAB, SLAB)), EACH_COLUMN)
-            values = decoders.scale(values, dtype) if name == "scale" else decoders.integer(values, offset, dtype)
-            pieces.append(lax.broadcast_in_dim(values, (SLAB, min(rows, 64)), (0,)))
-        return jnp.concatenate(pieces, axis=1)
-
-    def finisher(self, tile: Tile, slab: Array) -> Callable[[Array], Array]:
-        """What applies, to part of a slab's accumulator, the bias and the scales that span the depth."""
-        weight = self.weight
-        expert = self.first_expert + tile.group
+    def column_terms(self, tile: Tile, slab: Array) -> tuple[Array | None, Array | None]:
+        """A slab's scale that spans the whole depth, and its bias."""
+        weight, expert = self.weight, _expert(self.weight, tile)
 
         def by_column(source: Ref) -> Array:
             columns = weight.first_column + tile.first_column + slab * SLAB + lanes.iota((SLAB,), 0, EACH_COLUMN)
@@ -182,18 +93,150 @@ class WeightReader:
         scale = by_column(weight.scale) if packing.scale_kind(weight) == "channel" else None
         if weight.global_scale is not None:
             scale = weight.global_scale[expert] * (1.0 if scale is None else scale)
-        bias = None if weight.bias is None else by_column(weight.bias)
-
-        def finish(product: Array) -> Array:
-            for operation, values in (jnp.multiply, scale), (jnp.add, bias):
-                if values is not None:
-                    product = operation(product, lax.broadcast_in_dim(values, product.shape, range(values.ndim)))
-            return product
-
-        return finish
+        return scale, None if weight.bias is None else by_column(weight.bias)
 
 
-def smem_bytes(types: Any) -> int:
-    """Each SMEM allocation starts at a multiple of 1024 bytes."""
-    buffers = [t for t in jax.tree.leaves(types) if not isinstance(t, plgpu.Barrier)]
-    return sum(packing.round_up(t.inner_aval.size * t.dtype.itemsize, 1024) for t in buffers)
+class FloatReader(Reader):
+    def stage_types(self) -> dict[str, Any]:
+        shape = self.tiles.stages, self.tiles.depth, self.tiles.columns
+        return {"values": _swizzled_stages(shape, self.weight.values.dtype)}
+
+    def loader(self, tile: Tile) -> Loader:
+        expert, depth = _expert(self.weight, tile), self.tiles.depth
+        columns = pl.ds(pl.multiple_of(self.weight.first_column + tile.first_column, SLAB), self.tiles.columns)
+
+        def load(step: Array, slot: Array, barrier: Ref) -> None:
+            self._copy(self.weight.values.at[expert, pl.ds(step * depth, depth), columns], "values", slot, barrier)
+
+        return load
+
+    def operand(self, slot: Array, slab: Array, slice_: Array | int, half: int, dtype: Any) -> Any:
+        rows = pl.ds((2 * slice_ + half) * PART, PART)
+        return self.stages["values"].at[slot, rows, pl.ds(slab * SLAB, SLAB)].transpose((1, 0))
+
+
+class TransposedReader(Reader):
+    """The steps go through one part's columns and then the next's. A step never spans two parts."""
+
+    def stage_types(self) -> dict[str, Any]:
+        shape = self.tiles.stages, self.tiles.columns, self.tiles.depth
+        return {"values": _swizzled_stages(shape, self.weight.parts[0].values.dtype)}
+
+    def loader(self, tile: Tile) -> Loader:
+        parts, depth = self.weight.parts, self.tiles.depth
+        experts, steps = [_expert(part, tile) for part in parts], jnp.int32(parts[0].width // depth)
+        rows = pl.ds(pl.multiple_of(tile.first_column, SLAB), self.tiles.columns)
+
+        def load(step: Array, slot: Array, barrier: Ref) -> None:
+            def from_part(i: int) -> None:
+                columns = pl.ds(parts[i].first_column + lax.rem(step, steps) * depth, depth)
+                self._copy(parts[i].values.at[experts[i], rows, columns], "values", slot, barrier)
+
+            lax.switch(lax.div(step, steps), [functools.partial(from_part, i) for i in range(len(parts))])
+
+        return load
+
+    def operand(self, slot: Array, slab: Array, slice_: Array | int, half: int, dtype: Any) -> Any:
+        return self.stages["values"].at[slot, pl.ds(slab * SLAB, SLAB), pl.ds((2 * slice_ + half) * PART, PART)]
+
+    def column_terms(self, tile: Tile, slab: Array) -> tuple[None, None]:
+        return None, None
+
+
+class QuantizedReader(Reader):
+    decodes = True
+
+    @property
+    def _slices(self) -> int:
+        return self.tiles.depth // SLICE
+
+    @property
+    def _has_nibbles(self) -> bool:
+        return self.weight.values.dtype == jnp.uint32
+
+    @property
+    def _rows_per_slab(self) -> int:
+        return 8 if self._has_nibbles else SLAB
+
+    @property
+    def _group_arrays(self) -> dict[str, Any]:
+        """The arrays that have a value for each column and group of rows."""
+        scale = self.weight.scale if packing.scale_kind(self.weight) == "group" else None
+        arrays = {"scale": scale, "zero_point": self.weight.zero_point}
+        return {name: array for name, array in arrays.items() if array is not None}
+
+    @property
+    def tma_copies(self) -> int:
+        return 1 + len(self._group_arrays)
+
+    def stage_types(self) -> dict[str, Any]:
+        tiles, slabs = self.tiles, self.tiles.columns // SLAB
+        shape = tiles.stages, self._slices, slabs * self._rows_per_slab, 128
+        types = {"values": (plgpu.SMEM if self._has_nibbles else _swizzled_stages)(shape, self.weight.values.dtype)}
+        if packing.scale_kind(self.weight) == "slab":
+            types["slab_scale"] = plgpu.SMEM((tiles.stages, self._slices, slabs), jnp.float32)
+        for name, array in self._group_arrays.items():
+            columns = max(tiles.columns, 128 // array.dtype.itemsize)  # TMA writes at multiples of 128 bytes
+            types[name] = plgpu.SMEM((tiles.stages, tiles.depth // packing.group_rows(self.weight), columns), array.dtype)
+        return types
+
+    def loader(self, tile: Tile) -> Loader:
+        weight, stages, slices = self.weight, self.stages, self._slices
+        expert, column = _expert(weight, tile), weight.first_column + tile.first_column
+        rows = pl.ds((column >> 6) * self._rows_per_slab, stages["values"].shape[2])
+        if "slab_scale" in stages:
+            slabs, slab = weight.values.shape[1] // self._rows_per_slab, (column >> 6) + lanes.thread_index()
+            is_read = slab < jnp.minimum((column + self.tiles.columns) >> 6, slabs)
+            scale_rows = jnp.where(is_read, expert * slabs + slab, -1)
+
+        def load(step: Array, slot: Array, barrier: Ref) -> None:
+            slice_ = expert * pl.cdiv(weight.depth, SLICE) + step * slices
+            self._copy(weight.values.at[pl.ds(slice_, slices), rows], "values", slot, barrier)
+            for name, array in self._group_arrays.items():
+                _, groups, columns = stages[name].shape
+                self._copy(array.at[pl.ds(slice_ * (groups // slices), groups), pl.ds(column, columns)], name, slot, barrier)
+            if "slab_scale" in stages:
+                async_gather.start_scales(weight.scale, scale_rows, step * slices, stages["slab_scale"], slot)
+
+        return load
+
+    def operand(self, slot: Array, slab: Array, slice_: Array | int, half: int, dtype: Any) -> Any:
+        code_dtype, place = packing.code_dtype(self.weight), (slot, slab, slice_, half)
+        if self._has_nibbles:
+            index = slot, slice_, pl.ds(slab * 8 + half * 4, 4), pl.ds(0, 128)
+            decoded, offset = decoders.nibbles(smem.read(self.stages["values"], index, decoders.WORDS), code_dtype, dtype)
+        else:
+            decoded, offset = decoders.bytes_(self.codes(slot, slab, slice_), half, dtype), 0
+        offset += packing.code_offset(code_dtype)
+        if "zero_point" in self.stages:
+            decoded -= self._by_group("zero_point", *place, lambda zeros: decoders.integer(zeros, offset, dtype))
+        elif offset:
+            decoded -= jnp.asarray(offset, dtype)
+        if packing.scale_kind(self.weight) == "channel":
+            return decoded
+
+        # A scale may be too small for float16, though its products are not.
+        working_dtype = dtype if dtype in (jnp.bfloat16, self.weight.scale.dtype) else jnp.float32
+        scale = self.slab_scale(slot, slab, slice_)
+        if scale is None:
+            scale = self._by_group("scale", *place, lambda scales: decoders.scale(scales, working_dtype))
+        return (decoded.astype(working_dtype) * scale.astype(working_dtype)).astype(dtype)
+
+    def codes(self, slot: Array, slab: Array, slice_: Array | int) -> Ref:
+        """One slice of a slab of 8-bit codes, transposed and not scaled: `[64, 128]` in SMEM."""
+        return self.stages["values"].at[slot, slice_, pl.ds(slab * SLAB, SLAB)]
+
+    def slab_scale(self, slot: Array, slab: Array, slice_: Array | int) -> Array | None:
+        return self.stages["slab_scale"][slot, slice_, slab] if "slab_scale" in self.stages else None
+
+    def _by_group(
+        self, name: str, slot: Array, slab: Array, slice_: Array | int, half: int, convert: Callable[[Array], Array]
+    ) -> Array:
+        """The scale or zero point of each element of an operand."""
+        rows = packing.group_rows(self.weight)
+        pieces = []
+        for row in range(half * PART, (half + 1) * PART, rows):
+            index = slot, slice_ * (SLICE // rows) + row // rows, pl.ds(slab * SLAB, SLAB)
+            values = convert(smem.read(self.stages[name], index, EACH_COLUMN))
+            pieces.append(lax.broadcast_in_dim(values, (SLAB, min(rows, PART)), (0,)))
+        return jnp.concatenate(pieces, axis=1)

@@ -1,0 +1,174 @@
+"""The half of the grouped matmul that multiplies a tile's stages and finishes its results."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from tpu_moe_kernels.hopper import lanes, ptx, smem
+from tpu_moe_kernels.hopper.gmm import activation as activations
+from tpu_moe_kernels.hopper.gmm import stores
+from tpu_moe_kernels.hopper.gmm.fp8_product import fp8_product
+from tpu_moe_kernels.hopper.gmm.schedule import Schedule, Tile
+from tpu_moe_kernels.hopper.gmm.tiles import Tiles
+from tpu_moe_kernels.hopper.gmm.weights import PART, Reader
+from tpu_moe_kernels.hopper.lanes import Ref
+from tpu_moe_kernels.hopper.packing import SLAB, SLICE
+from tpu_moe_kernels.hopper.ring import CONSUMER_REGISTERS, Ring
+from tpu_moe_kernels.operands import Activation
+
+EACH_ROW = plgpu.Layout.WGMMA.reduce(0)
+
+
+class RowStages(NamedTuple):
+    values: Ref  # [stages, rows, depth]
+    scales: Ref | None  # [stages, slices, rows], for fp8 rows
+
+
+@dataclass(frozen=True)
+class Consumer:
+    """Consumers take different slabs of a tile, and with `tiles.splits` also different slices of a step."""
+
+    readers: Sequence[Reader]
+    rows: RowStages
+    ring: Ring
+    partial_sums: Ref
+    tiles: Tiles
+    steps: int
+    row_scale: Ref | None
+    activation: Activation | None
+    store: stores.Store
+
+    def run(self, schedule: Schedule) -> None:
+        if self.tiles.lends_registers:
+            plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
+
+        def compute_tile(tile: Tile, slot: Array) -> Array:
+            # wgmma's N is fixed in the instruction, so there is a copy of the loop for each height.
+            def at_first_that_fits(height: int, *taller: int) -> None:
+                compute = functools.partial(self._compute, tile, slot, height)
+                if taller:
+                    lax.cond(tile.rows <= height, compute, lambda: at_first_that_fits(*taller))
+                else:
+                    compute()
+
+            at_first_that_fits(*self.tiles.heights)
+            return self.ring.slot_after(slot, self.steps)
+
+        schedule.for_each_tile(compute_tile, jnp.int32(0))
+        self.store.drain()
+
+    @property
+    def _split(self) -> Array | int:
+        """Which of each step's runs of slices this consumer has."""
+        return 0 if self.tiles.splits == 1 else lax.rem(lax.axis_index("warpgroup"), jnp.int32(self.tiles.splits))
+
+    def _products(self) -> list[tuple[Any, Array]]:
+        """The reader and the slab of each accumulator."""
+        return [(reader, slab) for slab in self.store.slabs() for reader in self.readers]
+
+    def _compute(self, tile: Tile, slot: Array, height: int) -> None:
+        products = (self._multiply if self.rows.scales is None else self._multiply_fp8)(slot, height)
+        if self.tiles.splits == 1:
+            self._finish(products, tile)
+        else:
+            self._finish_together(products, tile)
+        # Left to merge the heights' equal endings, the compiler would tangle their accumulators.
+        ptx.mark(f"the end of a tile of {height} rows")
+
+    def _multiply(self, first_slot: Array, height: int) -> list[Array]:
+        products, parts = self._products(), self.tiles.depth // PART // self.tiles.splits
+        first_slice = self._split * (parts // 2)
+
+        def accumulate(*accumulators: Ref) -> list[Array]:
+            def use(slot: Array, _: None) -> None:
+                for part in range(parts):
+                    columns = pl.ds(first_slice * SLICE + part * PART, PART)
+                    rows = self.rows.values.at[slot, pl.ds(0, height), columns].transpose((1, 0))
+                    for accumulator, (reader, slab) in zip(accumulators, products, strict=True):
+                        operand = reader.operand(slot, slab, first_slice + part // 2, part % 2, rows.dtype)
+                        plgpu.wgmma(accumulator, operand, rows)
+                        if reader.decodes:
+                            plgpu.wgmma_wait(1)  # frees the registers of the operand before
+                # The other consumer keeps the matrix units busy meanwhile. If a register operand were
+                # still in flight here, ptxas would run every wgmma of the kernel one at a time.
+                plgpu.wgmma_wait(0)
+                if any(reader.decodes for reader in self.readers):
+                    plgpu.commit_smem()  # orders the decoders' reads before TMA's next writes
+
+            self.ring.consume(self.steps, first_slot, use, None)
+            return [accumulator[...] for accumulator in accumulators]
+
+        return pl.run_scoped(accumulate, *[plgpu.ACC((SLAB, height), jnp.float32)] * len(products))
+
+    def _multiply_fp8(self, first_slot: Array, height: int) -> list[Array]:
+        """Each slice is multiplied on its own, then scaled and added while the other consumer multiplies."""
+        products = self._products()
+
+        def scaled_product(reader: Any, slab: Array, slot: Array, slice_: int) -> Array:
+            product = fp8_product(reader.codes(slot, slab, slice_), self.rows.values, slot, slice_, height)
+            # Read only now: registers have no room for the scales while the product is under way.
+            scale = smem.read(self.rows.scales, (slot, slice_, pl.ds(0, height)), EACH_ROW)
+            if (slab_scale := reader.slab_scale(slot, slab, slice_)) is not None:
+                scale *= slab_scale
+            return product * lax.broadcast_in_dim(scale, product.shape, (1,))
+
+        def use(slot: Array, totals: list[Array]) -> list[Array]:
+            for slice_ in range(self.tiles.depth // SLICE):
+                totals = [t + scaled_product(*p, slot, slice_) for t, p in zip(totals, products, strict=True)]
+            return totals
+
+        zeros = plgpu.layout_cast(jnp.zeros((SLAB, height), jnp.float32), plgpu.Layout.WGMMA)
+        return self.ring.consume(self.steps, first_slot, use, [zeros] * len(products))[1]
+
+    def _finish_together(self, products: list[Array], tile: Tile) -> None:
+        """Of the consumers that share slabs, the first adds the others' partial sums, in a fixed order."""
+        split, share, whole = self._split, self.store.share, [pl.ds(0, size) for size in products[0].shape]
+
+        @pl.when(split > 0)
+        def _() -> None:
+            for i, product in enumerate(products):
+                smem.write(self.partial_sums, (share, split - 1, i, *whole), product)
+
+        self.store.meet()
+
+        @pl.when(split == 0)
+        def _() -> None:
+            def total(i: int, product: Array) -> Array:
+                for other in range(self.tiles.splits - 1):
+                    product += smem.read(self.partial_sums, (share, other, i, *whole), plgpu.Layout.WGMMA)
+                return product
+
+            self._finish([total(i, product) for i, product in enumerate(products)], tile)
+
+        self.store.meet()
+
+    def _finish(self, products: list[Array], tile: Tile) -> None:
+        column_terms = [reader.column_terms(tile, slab) for reader, slab in self._products()]
+
+        def apply(operation: Any, piece: Array, terms: Array | None, axis: int) -> Array:
+            if terms is None:
+                return piece
+            return operation(piece, lax.broadcast_in_dim(terms, piece.shape, (axis,) * terms.ndim))
+
+        # A piece at a time, as the accumulators leave few registers free.
+        def results(first_row: int) -> list[Array]:
+            pieces, row_scale = [product[:, first_row : first_row + stores.PIECE] for product in products], None
+            if self.row_scale is not None:
+                rows = tile.first_row + first_row + lanes.iota(pieces[0].shape[1:], 0, EACH_ROW)
+                row_scale = lanes.load(self.row_scale, (rows,), EACH_ROW, consecutive=False)
+            pieces = [
+                apply(jnp.add, apply(jnp.multiply, apply(jnp.multiply, piece, row_scale, 1), scale, 0), bias, 0)
+                for piece, (scale, bias) in zip(pieces, column_terms, strict=True)
+            ]
+            if self.activation is None:
+                return pieces
+            count = len(self.readers)
+            return [activations.apply(self.activation, pieces[i : i + count]) for i in range(0, len(pieces), count)]
+
+        self.store(results, products[0].shape[1], tile)

@@ -103,7 +103,10 @@ def _linearize(
 
     def forward(*arguments: Any) -> tuple[Any, list[Array]]:
         result, backward = rule(structure.unflatten(is_wanted), *arguments)
-        saved, traced["backward"] = jax.tree.flatten(backward)
+        arrays, traced["backward"] = jax.tree.flatten(backward)
+        # XLA's partitioner crashes on an empty array that passes from one shard_map to the next.
+        traced["empty"] = [None if array.size else jax.typeof(array) for array in arrays]
+        saved = [array for array in arrays if array.size]
         # An argument that is saved must not become a result too, which would copy it.
         positions = {id(leaf): i for i, leaf in enumerate(jax.tree.leaves(arguments))}
         traced["positions"] = [positions.get(id(array)) for array in saved]
@@ -114,7 +117,8 @@ def _linearize(
     results, result_structure = jax.tree.flatten(result)
 
     def backward(saved: list[Array], cotangents: list[Array | None]) -> list[Array | None]:
-        gradients = traced["backward"].unflatten(saved)(result_structure.unflatten(cotangents))
+        arrays = [saved.pop(0) if aval is None else ad.zeros_like_aval(aval) for aval in traced["empty"]]
+        gradients = traced["backward"].unflatten(arrays)(result_structure.unflatten(cotangents))
         flat: list[Array | None] = []
         for argument, gradient in zip(structure.children(), gradients, strict=True):
             flat += [None] * argument.num_leaves if gradient is None else argument.flatten_up_to(gradient)
@@ -161,6 +165,7 @@ def _refuse_forward_mode(*_: Any, backward: Operation, **params: Any) -> Any:
 
 _call_p = Primitive("tpu_moe_call")
 _call_p.multiple_results = True
+_call_p.is_high = lambda *_, **params: False  # type: ignore[method-assign]  # lowering expands the body
 _call_p.def_impl(_run)
 _call_p.def_effectful_abstract_eval(lambda *_, jaxpr, **params: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(_call_p, mlir.lower_fun(_run, multiple_results=True))

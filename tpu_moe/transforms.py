@@ -62,7 +62,7 @@ class Operation:
 
 
 def _run(*leaves: Array, jaxpr: ClosedJaxpr, **_: Any) -> Sequence[Array]:
-    live, _ = partial_eval.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals), instantiate=True)
+    live = partial_eval.dce_jaxpr(jaxpr.jaxpr, [True] * len(jaxpr.out_avals), instantiate=True)[0]
     return jaxpr_as_fun(ClosedJaxpr(live, jaxpr.consts))(*leaves)
 
 
@@ -118,7 +118,7 @@ def _linearize(
 
     def backward(saved: list[Array], cotangents: list[Array | None]) -> list[Array | None]:
         arrays = [saved.pop(0) if aval is None else ad.zeros_like_aval(aval) for aval in traced["empty"]]
-        gradients = traced["backward"].unflatten(arrays)(result_structure.unflatten(cotangents))
+        gradients = traced["backward"].unflatten(arrays)(jax.tree.unflatten(result_structure, cotangents))
         flat: list[Array | None] = []
         for argument, gradient in zip(structure.children(), gradients, strict=True):
             flat += [None] * argument.num_leaves if gradient is None else argument.flatten_up_to(gradient)
@@ -142,7 +142,7 @@ def _is_float(array: Array) -> bool:
 
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, backward: Operation, num_saved: int, types: Sequence[Any]
-) -> list[Array | None]:
+) -> list[Any]:
     cotangents = [
         None if aval.dtype == jax.dtypes.float0 else ad.instantiate_zeros(cotangent)
         for cotangent, aval in zip(cotangents, types, strict=True)

@@ -1,14 +1,15 @@
 """The layer's gradient. With a row for each route, whose weight is w:
 
-    forward    products = x[token] @ [gate, up]                     saved, with the routes
-               y[t]     = sum of w * (activation(products) @ down)
+    forward    products     = x[token] @ [gate, up]                    saved, with the routes
+               hidden       = activation(products)
+               y[t]         = sum of w * (hidden @ down)               over token t's routes
 
-    backward   d_hidden   = dy[token] @ down.T
-               d_w        = d_hidden · hidden                       hidden is computed again
-               d_products = activation'(products) * w * d_hidden
-               dx[t]      = sum of d_products @ [gate, up].T
-               d_down     = (w * hidden).T @ dy[token]              for each expert
-               d_[gate, up] = x[token].T @ d_products
+    backward   d_hidden     = dy[token] @ down.T
+               d_w          = d_hidden · hidden                        hidden is computed again
+               d_products   = activation'(products) * w * d_hidden
+               dx[t]        = sum of d_products @ [gate, up].T         over token t's routes
+               d_down       = (w * hidden).T @ dy[token]               over each expert's rows
+               d_[gate, up] = x[token].T @ d_products                  over each expert's rows
 
 So the gathers become gather-reduces and the reverse, and nothing that is saved is `[T·K, H]`.
 """
@@ -70,7 +71,7 @@ def layer_rule(
     def backward(arguments: Any, saved: dict[str, Saved], dy: Array) -> tuple[Any, ...]:
         # Or XLA would see that some work repeats the forward pass, and keep those large results instead.
         arguments, saved, dy = lax.optimization_barrier((arguments, saved, dy))
-        x, _, routing, *_ = arguments
+        x, _, routing, _, shared_gate, _ = arguments
         flags = {"routed": wanted_experts, "shared": wanted_shared}
         parts, d_experts, d_weights = [], {}, {}
         for name, branch in _branches(backend, *arguments).items():
@@ -82,7 +83,7 @@ def layer_rule(
             d_experts.get("routed"),
             dataclasses.replace(routing, weights=d_weights.get("routed")),  # type: ignore[arg-type]
             d_experts.get("shared"),
-            d_weights["shared"].sum(axis=1) if "shared" in d_weights else None,
+            d_weights["shared"].sum(axis=1) if "shared" in d_weights and shared_gate is not None else None,
             None,
         )
 

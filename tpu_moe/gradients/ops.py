@@ -113,7 +113,7 @@ def add_rmsnorm(
 ) -> Partial:
     def backward(summed: Array, weight: Array, d_out: Any) -> tuple[Any, ...]:
         summed, weight, (d_normed, d_summed) = jax.tree.map(jnp.float32, (summed, weight, d_out))
-        dx, d_weight = jax.vjp(lambda *arrays: rmsnorm(*arrays, **options), summed, weight)[1](d_normed)
+        dx, d_weight = jax.vjp(lambda x, weight: rmsnorm(x, weight, **options), summed, weight)[1](d_normed)
         return dx + d_summed, dx + d_summed, d_weight
 
     return Partial(backward, out[1], weight)

@@ -123,7 +123,7 @@ def _as_stored(
     }
 
     def plain(chosen: dict[int, Array]) -> dict[int, Any]:
-        whole = structure.unflatten(chosen.get(i, leaf) for i, leaf in enumerate(leaves))
+        whole = jax.tree.unflatten(structure, [chosen.get(i, leaf) for i, leaf in enumerate(leaves)])
         return {i: part for i, part in enumerate(pick_layer(whole, layer).plain()) if i in given}
 
     if chosen:
@@ -131,4 +131,4 @@ def _as_stored(
         (chosen,) = pull_back(
             jax.tree.map(lambda gradient, array: gradient.astype(array.dtype), given, arrays)
         )
-    return structure.unflatten(chosen.get(i) for i in range(len(leaves)))
+    return jax.tree.unflatten(structure, [chosen.get(i) for i in range(len(leaves))])

@@ -1,0 +1,136 @@
+"""Gradients on eight CPU devices."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tpu_moe
+from tests.gradients import dense
+from tests.inputs import normal, random_layer
+from tests.parallel.meshes import SHARDINGS, awkward_layer, compiled_collectives, make_mesh, split, spread
+from tpu_moe import fused_moe_gmm
+
+QUICK = {("dp_attention", True), ("dp_ep_tp", False)}
+
+
+def check(parallel, arguments, dtype="float32"):
+    def layer(x, experts, routing, shared=None):
+        y = fused_moe_gmm(x, experts, routing, shared=shared, parallel=parallel)
+        return y if parallel.reduce else y.sum(axis=0)
+
+    dy = dense.cotangent_like(arguments[0])
+    wanted = dense.expected(dense.layer, arguments, dy)
+    with jax.set_mesh(parallel.mesh):
+        dense.assert_trees_close(dense.pulled_back(layer, arguments, dy), wanted, dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "explicit"),
+    [
+        pytest.param(*case, marks=pytest.mark.versions if case in QUICK else pytest.mark.slow)
+        for case in ((name, explicit) for name in SHARDINGS for explicit in (False, True))
+    ],
+)
+def test_every_sharding(name, explicit):
+    check(spread(name, explicit), awkward_layer(0, "float32"))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        ("dp_attention_tp", "bfloat16", {"chunk_tokens": 8}),
+        pytest.param("dp_attention", "bfloat16", {}, marks=pytest.mark.slow),
+        pytest.param("tp", "float16", {}, marks=pytest.mark.slow),
+        pytest.param("dp_ep_tp", "float32", {"reduce": False}, marks=pytest.mark.slow),
+    ],
+)
+def test_chunks_narrow_types_and_unreduced_parts(name, dtype, options):
+    check(spread(name, **options), random_layer(1, dtype, 64, 32, 32, num_experts=8, biases=True), dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", ["v5p", "v7x"])
+def test_on_simulated_tpus(chip):
+    with tpu_moe.simulate(chip) as run:
+        check(spread("dp_attention_tp"), random_layer(2, "bfloat16", 32, 128, 256), "bfloat16")
+    assert {kernel.name for kernel in run.kernels} == {"ragged_gather_v2", "ragged_gather_reduce_v2"}
+
+
+@pytest.mark.slow
+def test_checkpoint_and_vmap_on_a_mesh():
+    x, experts, routing = random_layer(8, "float32", 32, 24, 16, num_experts=8)
+    x, routing = jax.tree.map(lambda a: a.reshape(2, 16, -1), (x, routing))
+    layer = functools.partial(fused_moe_gmm, parallel=spread("dp_attention_tp"))
+    arguments, dy = (x, experts, routing), dense.cotangent_like(x)
+    actual = dense.pulled_back(jax.checkpoint(jax.vmap(layer, (0, None, 0))), arguments, dy)
+    dense.assert_trees_close(actual, dense.expected(dense.layer, arguments, dy), "float32")
+
+
+def test_a_step_on_placed_experts_is_the_same_step():
+    """The tensor shards are padded, and each has a place for down's bias. Neither may start to count."""
+    parallel = spread("ep_tp")
+    x, experts, routing = random_layer(3, "float32", 16, 24, 19, num_experts=5, biases=True)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def after_a_step(layer, experts):
+        gradient = jax.grad(lambda experts: (layer(x, experts, routing) * x).sum())(experts)
+        return layer(x, jax.tree.map(lambda a, g: a - 0.05 * g, experts, gradient), routing)
+
+    actual = after_a_step(
+        functools.partial(fused_moe_gmm, parallel=parallel), tpu_moe.place(experts, parallel)
+    )
+    dense.assert_trees_close(actual, after_a_step(dense.layer, experts), "float32")
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("explicit", [False, True])
+def test_the_router_and_its_loss(explicit):
+    parallel, rng = spread("dp_ep", explicit), np.random.default_rng(4)
+    logits, d_weights = normal(rng, (16, 8), "float32"), normal(rng, (16, 2), "float32")
+
+    def loss(logits, parallel=None):
+        routing = tpu_moe.route(logits, 2, valid=np.arange(16) != 3, parallel=parallel)
+        return (routing.weights * d_weights).sum() + tpu_moe.load_balancing_loss(logits, routing)
+
+    wanted = jax.jit(jax.grad(loss))(logits)
+    with jax.set_mesh(parallel.mesh):
+        actual = jax.jit(jax.grad(functools.partial(loss, parallel=parallel)))(split(parallel, logits))
+    dense.assert_trees_close(actual, wanted, "float32")
+
+
+@pytest.mark.versions
+def test_inside_the_callers_own_shard_map():
+    @functools.partial(
+        jax.shard_map,
+        mesh=make_mesh({"d": 2, "e": 2}),
+        in_specs=(jax.P("d"), jax.P("e"), jax.P("d")),
+        out_specs=jax.P("d"),
+    )
+    def layer(x, experts, routing):
+        return jax.lax.psum(
+            fused_moe_gmm(x, experts, routing, expert_offset=2 * jax.lax.axis_index("e")), "e"
+        )
+
+    arguments = random_layer(5, "float32")
+    dy = dense.cotangent_like(arguments[0])
+    wanted = dense.expected(dense.layer, arguments, dy)
+    dense.assert_trees_close(dense.pulled_back(layer, arguments, dy), wanted, "float32")
+
+
+@pytest.mark.slow
+def test_weight_gradients_are_summed_over_the_token_shards_once():
+    parallel = spread("dp", chunk_tokens=2)
+    x, experts, routing = random_layer(6, "float32", 64, 16, 8)
+    gradient = jax.grad(lambda experts: jnp.vdot(fused_moe_gmm(x, experts, routing, parallel=parallel), x))
+    collectives = compiled_collectives(gradient, parallel.replicate(experts))
+    assert collectives == [("all-reduce", "f32", experts.up.size)] * 3
+
+
+def test_an_fp8_gather_is_refused():
+    x, experts, routing = random_layer(7, "bfloat16", 16, num_experts=8)
+    parallel = spread("dp_attention", gather_dtype=jnp.float8_e4m3fn)
+    with pytest.raises(NotImplementedError, match="leave activation_dtype and gather_dtype out"):
+        jax.eval_shape(jax.grad(lambda x: fused_moe_gmm(x, experts, routing, parallel=parallel).sum()), x)

@@ -4,8 +4,8 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -32,7 +32,11 @@ class Chain:
     """
 
     def __init__(
-        self, function: Callable[..., Any], fixed: Sequence[Any], rotating: Sequence[Any], in_place: bool = False
+        self,
+        function: Callable[..., Any],
+        fixed: Sequence[Any],
+        rotating: Sequence[Any],
+        in_place: bool = False,
     ) -> None:
         """With `in_place`, each call updates its `varying`, and returns it."""
         self._in_place = in_place
@@ -52,6 +56,12 @@ class Chain:
         self._output_types = jax.eval_shape(program, (rotating, None), fixed, rotating)
         jitted = jax.jit(program, donate_argnums=0, keep_unused=True)
         self._program = jitted.lower(self._output_types, fixed, rotating).compile()
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The program's memory beyond its arguments and results."""
+        analysis: Any = self._program.memory_analysis()
+        return analysis.temp_size_in_bytes
 
     def _clock(self, start: Array | None) -> Any:
         if not self._has_clock:
@@ -100,6 +110,7 @@ class Workload:
     activation_dtype: Any = None
     shards: int = 1  # it is the first of this many expert shards
     skew: float = 0.0  # an expert's popularity falls as `rank ** -skew`
+    router: Mapping[str, Any] = field(default_factory=dict, hash=False)  # options of `route`
 
     @property
     def local_experts(self) -> int:
@@ -121,16 +132,19 @@ class Workload:
 
         return lax.map(one_expert, jax.random.split(jax.random.key(0), self.local_experts))
 
-    def random_inputs(self, tokens: int) -> tuple[Array, list[Array]]:
-        """`x` and several sets of logits. The last token is the same for every count, and visits expert 0."""
-        rng = np.random.default_rng(tokens)
-        x = rng.standard_normal((tokens, self.shape.hidden), np.float32)
-        logits = rng.gumbel(size=(16 if tokens <= 16 else 2, tokens, self.shape.num_experts)).astype(
-            np.float32
-        )
+    def random_logits(self, tokens: int) -> np.ndarray:
+        """Several sets of logits. In the first, the last token is the same for every count and visits expert 0."""
+        size = 16 if tokens <= 16 else 2, tokens, self.shape.num_experts
+        logits = np.random.default_rng(tokens).gumbel(size=size).astype(np.float32)
         logits -= self.skew * np.log1p(np.arange(self.shape.num_experts, dtype=np.float32))
-        x[-1], logits[0, -1] = self._last_token
-        return jnp.asarray(x.astype(self.dtype)), [jnp.asarray(one) for one in logits]
+        logits[0, -1] = self._last_token[1]
+        return logits
+
+    def random_inputs(self, tokens: int) -> tuple[Array, list[Array]]:
+        """`x`, and the sets of `random_logits`."""
+        x = np.random.default_rng(1).standard_normal((tokens, self.shape.hidden), np.float32)
+        x[-1] = self._last_token[0]
+        return jnp.asarray(x.astype(self.dtype)), [jnp.asarray(one) for one in self.random_logits(tokens)]
 
     @functools.cached_property
     def _last_token(self) -> tuple[np.ndarray, np.ndarray]:
@@ -142,14 +156,14 @@ class Workload:
         return x.astype(self.dtype), logits
 
     def layer(self, x: Array, experts: Experts, logits: Array, backend: str | None = None) -> Array:
-        routing = route(logits, self.shape.top_k, backend=backend)
+        routing = route(logits, self.shape.top_k, backend=backend, **self.router)
         return fused_moe_gmm(x, experts, routing, activation_dtype=self.activation_dtype, backend=backend)
 
     def last_row_reference(self, experts: Experts) -> Callable[[], np.ndarray]:
         """What computes the reference's result for the last token. It keeps only that token's experts."""
         x, logits = self._last_token
-        ids, weights = (
-            np.asarray(a) for a in jax.tree.leaves(reference.route(logits[None], self.shape.top_k))
+        ids, weights = map(
+            np.asarray, jax.tree.leaves(reference.route(logits[None], self.shape.top_k, **self.router))
         )
         is_local = ids < self.local_experts
         visited = jax.tree.map(lambda a: a[ids[is_local]], experts)
@@ -167,16 +181,10 @@ class Workload:
 
         It assumes uniform routing.
         """
-        hidden, inner, count, top_k = (
-            self.shape.hidden,
-            self.shape.intermediate,
-            self.shape.num_experts,
-            self.shape.top_k,
-        )
-        active_share = 1 - (1 - top_k / count) ** tokens
-        moved = active_share * weight_bytes + tokens * (
-            2 * hidden * jnp.dtype(self.dtype).itemsize + 4 * count
-        )
-        work = 6 * hidden * inner * tokens * top_k / self.shards
+        shape = self.shape
+        active_share = 1 - (1 - shape.top_k / shape.num_experts) ** tokens
+        token_bytes = 2 * shape.hidden * jnp.dtype(self.dtype).itemsize + 4 * shape.num_experts
+        moved = active_share * weight_bytes + tokens * token_bytes
+        work = 6 * shape.hidden * shape.intermediate * tokens * shape.top_k / self.shards
         rate = ceilings.flops if self.activation_dtype is None else ceilings.fp8_flops
         return max(moved / ceilings.bytes_per_second, work / rate)

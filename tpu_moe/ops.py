@@ -16,6 +16,7 @@ from tpu_moe.quantization import Quantized
 from tpu_moe_kernels.backend import Backend
 from tpu_moe_kernels.operands import ScaledRows
 from tpu_moe_kernels.xla import FP8
+from tpu_moe_kernels.xla.formats import reciprocal
 
 
 def ragged_gather(
@@ -294,7 +295,7 @@ def _pre_reorder(
     rows = jnp.where((first <= ids) & (ids <= last) & (rows >= 0) & (rows < out_rows), rows, -1)
     multipliers = None
     if scales is not None:
-        inverses = 1 / scales.astype(jnp.float32).ravel()
+        inverses = reciprocal(scales.astype(jnp.float32).ravel())
         # A traced range can outrun the scales, and then gives NaN rather than another expert's scale.
         multipliers = inverses[:, None] if per_token else jnp.take(inverses, ids - first, mode="fill")
         multipliers = jnp.broadcast_to(multipliers, ids.shape)

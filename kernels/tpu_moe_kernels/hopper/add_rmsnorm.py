@@ -11,6 +11,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 
 from tpu_moe_kernels.hopper import lanes
 from tpu_moe_kernels.hopper.lanes import Ref
@@ -39,6 +40,4 @@ def add_rmsnorm(
         normed *= gain.astype(jnp.float32) + weight_offset
         lanes.store(x_ref, index, normed.astype(x.dtype), layout, runs=True)
 
-    x_ref, residual_ref = jax.new_ref(x), jax.new_ref(residual)
-    launch(body, x_ref, residual_ref, weight, name=NAME, blocks=tokens)
-    return jax.freeze(x_ref), jax.freeze(residual_ref)
+    return pl.run_state(lambda refs: launch(body, *refs, weight, name=NAME, blocks=tokens))((x, residual))

@@ -39,14 +39,20 @@ def _gather_twin(source: Ref, rows: Array, first_column: Array, shape: tuple[int
     return lanes.load(source, (rows[: shape[0], None], first_column + jnp.arange(shape[1])[None, :]), None)
 
 
-def _rows_twin(source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array, clear: bool = False) -> None:
+def _rows_twin(
+    source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array, clear: bool = False
+) -> None:
     rows = rows[::THREADS_PER_ROW][: stages.shape[1]]
     gathered = _gather_twin(source, rows, first_column, stages.shape[1:])
-    stages[slot] = gathered if clear else jnp.where(rows[:, None] < 0, jnp.full_like(gathered, jnp.nan), gathered)
+    stages[slot] = (
+        gathered if clear else jnp.where(rows[:, None] < 0, jnp.full_like(gathered, jnp.nan), gathered)
+    )
 
 
 @ptx.with_twin(_rows_twin)
-def start_rows(source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array, clear: bool = False) -> None:
+def start_rows(
+    source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array, clear: bool = False
+) -> None:
     """`stages[slot, r, c] = source[rows[r], first_column + c]`, swizzled; zero past the last column.
 
     Eight neighbouring threads share a row, 16 bytes each. Where there is no row the stage is zeroed
@@ -56,7 +62,10 @@ def start_rows(source: Ref, rows: Array, first_column: Array, stages: Ref, slot:
 
     def copy(copy_column: Callable[..., None], stage: Value, first_byte: Value) -> None:
         thread = ptx.thread_in_warpgroup()
-        piece, row = arith.andi(thread, constant(7)), arith.andi(arith.shrui(thread, constant(3)), constant(7))
+        piece, row = (
+            arith.andi(thread, constant(7)),
+            arith.andi(arith.shrui(thread, constant(3)), constant(7)),
+        )
         target = _sum(
             stage,
             arith.muli(arith.shrui(thread, constant(6)), constant(tiles_across * TILE_BYTES)),
@@ -82,7 +91,9 @@ def start_scales(source: Ref, rows: Array, first_column: Array, stages: Ref, slo
     def copy(copy_column: Callable[..., None], stage: Value, first_byte: Value) -> None:
         target = _sum(stage, arith.muli(ptx.thread_in_warpgroup(), constant(4)))
         for c in range(columns):
-            copy_column(_sum(first_byte, constant(4 * c)), _sum(target, constant(4 * c * count)), 4, 4 * lanes.THREADS)
+            copy_column(
+                _sum(first_byte, constant(4 * c)), _sum(target, constant(4 * c * count)), 4, 4 * lanes.THREADS
+            )
 
     _start(copy, source, rows, first_column, stages, slot, (), False)
 
@@ -106,12 +117,16 @@ def _start(
     pitch = source.shape[1] * size
     source_type, stages_type = ref_type(write=False), ref_type(write=True, transforms=transforms)
 
-    @plgpu.inline_mgpu(arg_types=(source_type, lanes.strided(rows.shape), ptx.SCALAR, stages_type, ptx.SCALAR))
+    @plgpu.inline_mgpu(
+        arg_types=(source_type, lanes.strided(rows.shape), ptx.SCALAR, stages_type, ptx.SCALAR)
+    )
     def run(_: Any, memref: Value, rows: Any, first_column: Any, smem: Value, slot: Any) -> None:
         def copy_column(byte: Value, target: Value, length: int, target_stride: int) -> None:
             """Copies `length` bytes, from offset `byte`, of each of this thread's rows."""
             past_end = arith.cmpi(arith.CmpIPredicate.uge, byte, constant(pitch))
-            start = _sum(ptx.address(memref), arith.extui(ptx.integer(64), arith.select(past_end, constant(0), byte)))
+            start = _sum(
+                ptx.address(memref), arith.extui(ptx.integer(64), arith.select(past_end, constant(0), byte))
+            )
             instruction = f"cp.async.{'cg' if length == 16 else 'ca'}.shared.global"
             for turn, register in enumerate(np.ndindex(rows.registers.shape)):
                 row, zeros = ptx.element(rows, register), past_end

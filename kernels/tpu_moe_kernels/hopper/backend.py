@@ -13,7 +13,18 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from tpu_moe_kernels.hopper import packing
-from tpu_moe_kernels.operands import Activation, Gathered, RouterOptions, Rows, ScaledRows, SortedRoutes, Transposed, Weight, Weights, alone
+from tpu_moe_kernels.operands import (
+    Activation,
+    Gathered,
+    RouterOptions,
+    Rows,
+    ScaledRows,
+    SortedRoutes,
+    Transposed,
+    Weight,
+    Weights,
+    alone,
+)
 from tpu_moe_kernels.xla import XlaBackend
 
 OLDEST_JAX = (0, 11, 2)
@@ -143,7 +154,11 @@ class HopperBackend(XlaBackend):
         width, out_dtype = weights[0].width, jnp.dtype(out_dtype)
         if isinstance(weights[0], Transposed):
             assert not isinstance(lhs, ScaledRows)
-            weights = (Transposed(tuple(self._decoded(part, len(group_sizes), lhs.dtype) for part in weights[0].parts)),)
+            weights = (
+                Transposed(
+                    tuple(self._decoded(part, len(group_sizes), lhs.dtype) for part in weights[0].parts)
+                ),
+            )
         inputs = kernel.Inputs(
             *plan.readable(lhs, weights, self.report),
             group_sizes,

@@ -128,7 +128,9 @@ def load(ref: Ref, index: Index, layout: Layout, *, consecutive: bool = True) ->
     return run(ref, _index_arrays(index))
 
 
-def _store_twin(ref: Ref, index: Index, values: Array, layout: Layout, *, runs: bool = False, **_: Any) -> None:
+def _store_twin(
+    ref: Ref, index: Index, values: Array, layout: Layout, *, runs: bool = False, **_: Any
+) -> None:
     length = values.shape[-1] if runs else 1
     starts = [jnp.broadcast_to(i, values.shape).reshape(-1, length)[:, 0] for i in index]
     valid = jnp.broadcast_to(_in_bounds(ref.shape, index), values.shape).reshape(-1, length).sum(1, jnp.int32)
@@ -144,7 +146,9 @@ def _store_twin(ref: Ref, index: Index, values: Array, layout: Layout, *, runs: 
 
 
 @ptx.with_twin(_store_twin)
-def store(ref: Ref, index: Index, values: Array, layout: Layout, *, runs: bool = False, streaming: bool = False) -> None:
+def store(
+    ref: Ref, index: Index, values: Array, layout: Layout, *, runs: bool = False, streaming: bool = False
+) -> None:
     """`ref[index] = values`, where in bounds. Each of the layout's vectors is one aligned run in memory.
 
     `runs` tells the twin that so is each row of `values`, which saves it much time.

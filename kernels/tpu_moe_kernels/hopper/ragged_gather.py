@@ -44,7 +44,12 @@ def ragged_gather(x: Array, indices: Array, start: Array, end: Array) -> Array:
             )
             columns = column_block * shape[1] + lanes.iota(shape, 1, layout)
             lanes.store(
-                out_ref, (rows, columns), lanes.load(x_ref, (sources, columns), layout), layout, runs=True, streaming=True
+                out_ref,
+                (rows, columns),
+                lanes.load(x_ref, (sources, columns), layout),
+                layout,
+                runs=True,
+                streaming=True,
             )
 
     return launch(

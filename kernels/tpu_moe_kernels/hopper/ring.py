@@ -56,9 +56,13 @@ class Ring(NamedTuple):
 
     def drain(self, position: Position) -> None:
         """The producer's last act: Pallas wants every barrier's last phase awaited."""
-        pl.loop(0, jnp.minimum(position.filled, self.stages))(lambda slot: plgpu.barrier_wait(self.empty.at[slot]))
+        pl.loop(0, jnp.minimum(position.filled, self.stages))(
+            lambda slot: plgpu.barrier_wait(self.empty.at[slot])
+        )
 
-    def consume(self, steps: Array | int, slot: Array, use: Callable[[Array, Any], Any], carry: Any) -> tuple[Array, Any]:
+    def consume(
+        self, steps: Array | int, slot: Array, use: Callable[[Array, Any], Any], carry: Any
+    ) -> tuple[Array, Any]:
         """Folds `use(slot, carry)` over the next stages. No wgmma may be in flight when it returns."""
 
         def step(_: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:

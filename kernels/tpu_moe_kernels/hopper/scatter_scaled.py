@@ -44,7 +44,12 @@ def scatter_scaled(
             values = lanes.load(x_ref, (token, columns), chunks.layout).astype(jnp.float32)
             for row, factor in zip(targets, factors, strict=True):
                 lanes.store(
-                    out_ref, (row, columns), saturate(values * factor, out_dtype), chunks.layout, runs=True, streaming=True
+                    out_ref,
+                    (row, columns),
+                    saturate(values * factor, out_dtype),
+                    chunks.layout,
+                    runs=True,
+                    streaming=True,
                 )
 
     def zero_unnamed(rows_ref: Ref, out_ref: Ref, named: Ref) -> None:
@@ -74,9 +79,9 @@ def scatter_scaled(
 
     operands, blocks = (x, rows.ravel(), multipliers), zeroing_blocks + tokens * chunks.count
     if out is not None:
-        out_ref = jax.new_ref(out)
-        launch(scatter, *operands, out_ref, name=NAME, blocks=blocks)
-        return jax.freeze(out_ref)
+        return pl.run_state(lambda out_ref: launch(scatter, *operands, out_ref, name=NAME, blocks=blocks))(
+            out
+        )
     return launch(
         scatter_and_zero,
         *operands,

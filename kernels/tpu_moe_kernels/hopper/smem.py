@@ -60,7 +60,9 @@ def read(ref: Ref, index: Index, layout: Layout, swizzle: int = NO_SWIZZLE) -> A
     return run(ref, _starts(index))
 
 
-def _write_twin(ref: Ref, index: Index, values: Array, swizzle: int = NO_SWIZZLE, transpose: bool = False) -> None:
+def _write_twin(
+    ref: Ref, index: Index, values: Array, swizzle: int = NO_SWIZZLE, transpose: bool = False
+) -> None:
     ref[index] = values.T if transpose else values
 
 

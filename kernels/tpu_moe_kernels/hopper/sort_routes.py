@@ -27,7 +27,11 @@ KEYS_PER_PASS = 16 * THREADS
 
 
 def count_keys(
-    keys_ref: Ref, counters: Ref, locate: Callable[[Array, Array], lanes.Index], first: Array | int = 0, step: int = 1
+    keys_ref: Ref,
+    counters: Ref,
+    locate: Callable[[Array, Array], lanes.Index],
+    first: Array | int = 0,
+    step: int = 1,
 ) -> None:
     """Adds one to `counters[locate(position, key)]` for the keys in passes `first`, `first + step`, ..."""
     (length,) = keys_ref.shape
@@ -88,7 +92,9 @@ def sort_routes(ids: Array, expert_offset: Array | None, *, num_experts: int, sm
         @pl.when(warpgroup == 0)
         def _() -> None:
             lanes.clear(in_span)
-            pl.loop(0, span // THREADS)(lambda turn: lanes.count(in_span, (warp, routes_of(turn)[1]), EACH_THREAD))
+            pl.loop(0, span // THREADS)(
+                lambda turn: lanes.count(in_span, (warp, routes_of(turn)[1]), EACH_THREAD)
+            )
             plgpu.barrier_wait(counted)
             lanes.sync()
             _counts_to_rows(in_all, in_span, warp_totals, sizes_ref, block)
@@ -137,6 +143,8 @@ def _counts_to_rows(in_all: Ref, in_span: Ref, warp_totals: Ref, sizes_ref: Ref,
         # Out of bounds, and so dropped, for all blocks but the first.
         lanes.store(sizes_ref, (expert + block * sizes_ref.shape[0],), size, EACH_THREAD)
         row = first_row + before
-        for warp, count in enumerate([lanes.load(in_span, (warp, expert), EACH_THREAD) for warp in range(WARPS)]):
+        for warp, count in enumerate(
+            [lanes.load(in_span, (warp, expert), EACH_THREAD) for warp in range(WARPS)]
+        ):
             lanes.store(in_span, (warp, expert), row, EACH_THREAD)
             row += count

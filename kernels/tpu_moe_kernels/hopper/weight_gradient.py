@@ -58,18 +58,26 @@ def weight_gradient(
     shape = len(bounds) - 1, lhs.values.shape[1], rhs.values.shape[1] // parts
     grid = shape[0], pl.cdiv(shape[1], TILE[0]), parts, pl.cdiv(shape[2], TILE[1])
 
-    def body(sides: Sequence[Side], bounds_ref: Ref, *outs: Ref, stages: Sequence[Ref], ring: Ring, staging: Ref) -> None:
+    def body(
+        sides: Sequence[Side], bounds_ref: Ref, *outs: Ref, stages: Sequence[Ref], ring: Ring, staging: Ref
+    ) -> None:
         def for_each_tile(visit: Any, carry: Any) -> Any:
             def step(info: Any, carry: Any) -> Any:
                 group, row, part, column = info.index
-                tile = Tile(group, bounds_ref[group], bounds_ref[group + 1], part, (row * TILE[0], column * TILE[1]))
+                tile = Tile(
+                    group, bounds_ref[group], bounds_ref[group + 1], part, (row * TILE[0], column * TILE[1])
+                )
                 return visit(tile, carry)
 
             return plgpu.nd_loop(grid, collective_axes="block", init_carry=carry)(step)
 
         def produce() -> None:
             plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
-            ring.drain(for_each_tile(functools.partial(_load_tile, sides, stages, ring, shape[2], top_k), Position.start()))
+            ring.drain(
+                for_each_tile(
+                    functools.partial(_load_tile, sides, stages, ring, shape[2], top_k), Position.start()
+                )
+            )
 
         def consume() -> None:
             plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
@@ -98,7 +106,13 @@ def weight_gradient(
 
 
 def _load_tile(
-    sides: Sequence[Side], stages: Sequence[Ref], ring: Ring, part_width: int, top_k: int, tile: Tile, position: Position
+    sides: Sequence[Side],
+    stages: Sequence[Ref],
+    ring: Ring,
+    part_width: int,
+    top_k: int,
+    tile: Tile,
+    position: Position,
 ) -> Position:
     first_columns = tile.corner[0], tile.part * part_width + tile.corner[1]
     gather = next((side.gather for side in sides if side.gather is not None), None)
@@ -111,11 +125,15 @@ def _load_tile(
         rows = rows_of(step)
         return None if gather is None else lanes.load(gather, (rows,), lanes.strided(rows.shape))
 
-    def load_side(side: Side, stage: Ref, column: Array, step: Array, routes: Any, slot: Array, barrier: Ref) -> None:
+    def load_side(
+        side: Side, stage: Ref, column: Array, step: Array, routes: Any, slot: Array, barrier: Ref
+    ) -> None:
         first_row = pl.multiple_of(tile.first_row + step * STEP, 8)
 
         def by_tma() -> None:
-            window = side.values.at[pl.ds(first_row, STEP), pl.ds(pl.multiple_of(column, SLAB), stage.shape[2])]
+            window = side.values.at[
+                pl.ds(first_row, STEP), pl.ds(pl.multiple_of(column, SLAB), stage.shape[2])
+            ]
             plgpu.copy_gmem_to_smem(window, stage.at[slot], barrier)
 
         def by_rows() -> None:
@@ -142,7 +160,9 @@ def _load_tile(
     return lax.fori_loop(0, tile.steps, load_step, (position, routes_of(jnp.int32(0))))[0]
 
 
-def _compute_tile(stages: Sequence[Ref], ring: Ring, staging: Ref, outs: Sequence[Ref], tile: Tile, slot: Array) -> Array:
+def _compute_tile(
+    stages: Sequence[Ref], ring: Ring, staging: Ref, outs: Sequence[Ref], tile: Tile, slot: Array
+) -> Array:
     consumer = lax.axis_index("warpgroup")
 
     def accumulate(accumulator: Ref) -> tuple[Array, Array]:
@@ -160,5 +180,7 @@ def _compute_tile(stages: Sequence[Ref], ring: Ring, staging: Ref, outs: Sequenc
         buffer[...] = total[:, column : column + buffer.shape[1]].astype(buffer.dtype)
         plgpu.commit_smem()
         window = tile.group, rows, pl.ds(tile.corner[1] + column, buffer.shape[1])
-        lax.switch(tile.part, [functools.partial(plgpu.copy_smem_to_gmem, buffer, out.at[window]) for out in outs])
+        lax.switch(
+            tile.part, [functools.partial(plgpu.copy_smem_to_gmem, buffer, out.at[window]) for out in outs]
+        )
     return slot

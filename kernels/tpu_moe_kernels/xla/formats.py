@@ -1,7 +1,7 @@
 """Quantised weights and fp8 rows, to and from float32."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from tpu_moe_kernels.operands import ROW_SCALE_WIDTH, Rows, ScaledRows
@@ -37,6 +37,21 @@ def decode(
     if global_scale is not None:
         scale *= global_scale[..., None, None]
     return decoded * per_element(scale)
+
+
+def reciprocal(x: Array) -> Array:
+    """`1 / x` in float32, rounded to nearest. XLA's division on a GPU can be two places off."""
+
+    def halves(value: Array) -> tuple[Array, Array]:
+        high = lax.bitcast_convert_type(lax.bitcast_convert_type(value, jnp.int32) & -4096, jnp.float32)
+        return high, value - high
+
+    # One Newton step. Products of 12-bit halves are exact, so its residual is too.
+    estimate, residual = 1 / x, jnp.ones_like(x)
+    for a in halves(x):
+        for b in halves(estimate):
+            residual -= a * b
+    return jnp.where(jnp.abs(residual) < 2.0**-20, estimate + estimate * residual, estimate)
 
 
 def saturate(x: Array, dtype: DTypeLike) -> Array:

@@ -66,7 +66,11 @@ class Consumer:
     @property
     def _split(self) -> Array | int:
         """Which of each step's runs of slices this consumer has."""
-        return 0 if self.tiles.splits == 1 else lax.rem(lax.axis_index("warpgroup"), jnp.int32(self.tiles.splits))
+        return (
+            0
+            if self.tiles.splits == 1
+            else lax.rem(lax.axis_index("warpgroup"), jnp.int32(self.tiles.splits))
+        )
 
     def _products(self) -> list[tuple[Any, Array]]:
         """The reader and the slab of each accumulator."""
@@ -158,17 +162,25 @@ class Consumer:
 
         # A piece at a time, as the accumulators leave few registers free.
         def results(first_row: int) -> list[Array]:
-            pieces, row_scale = [product[:, first_row : first_row + stores.PIECE] for product in products], None
+            pieces, row_scale = (
+                [product[:, first_row : first_row + stores.PIECE] for product in products],
+                None,
+            )
             if self.row_scale is not None:
                 rows = tile.first_row + first_row + lanes.iota(pieces[0].shape[1:], 0, EACH_ROW)
                 row_scale = lanes.load(self.row_scale, (rows,), EACH_ROW, consecutive=False)
             pieces = [
-                apply(jnp.add, apply(jnp.multiply, apply(jnp.multiply, piece, row_scale, 1), scale, 0), bias, 0)
+                apply(
+                    jnp.add, apply(jnp.multiply, apply(jnp.multiply, piece, row_scale, 1), scale, 0), bias, 0
+                )
                 for piece, (scale, bias) in zip(pieces, column_terms, strict=True)
             ]
             if self.activation is None:
                 return pieces
             count = len(self.readers)
-            return [activations.apply(self.activation, pieces[i : i + count]) for i in range(0, len(pieces), count)]
+            return [
+                activations.apply(self.activation, pieces[i : i + count])
+                for i in range(0, len(pieces), count)
+            ]
 
         self.store(results, products[0].shape[1], tile)

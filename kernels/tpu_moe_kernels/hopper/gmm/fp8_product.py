@@ -23,7 +23,11 @@ from tpu_moe_kernels.hopper.ptx import Value, constant
 
 def _twin(weights: Ref, rows: Ref, slot: Array, slice_: int, height: int) -> Array:
     def multiply(accumulator: Ref) -> Array:
-        plgpu.wgmma(accumulator, weights, rows.at[slot, pl.ds(0, height), pl.ds(slice_ * SLICE, SLICE)].transpose((1, 0)))
+        plgpu.wgmma(
+            accumulator,
+            weights,
+            rows.at[slot, pl.ds(0, height), pl.ds(slice_ * SLICE, SLICE)].transpose((1, 0)),
+        )
         return accumulator[...]
 
     return pl.run_scoped(multiply, plgpu.ACC((SLAB, height), jnp.float32))
@@ -39,17 +43,28 @@ def fp8_product(weights: Ref, rows: Ref, slot: Array, slice_: int, height: int) 
         text += f"mov.b64 {name}, {{${count + i}, {tiles_across * TILE_BYTES >> 4 | 1 << 30}}};"
     results = ",".join(f"${i}" for i in range(count))
     for adds in (0, 1, 1, 1):  # 32 bytes deep each
-        text += f"wgmma.mma_async.sync.aligned.m64n{height}k32.f32.e4m3.e4m3 {{{results}}}, a, b, {adds}, 1, 1;"
+        text += (
+            f"wgmma.mma_async.sync.aligned.m64n{height}k32.f32.e4m3.e4m3 {{{results}}}, a, b, {adds}, 1, 1;"
+        )
         text += "add.s64 a, a, 2; add.s64 b, b, 2;"
     operand = ref_type(write=False, transforms=async_gather.swizzled(rows.dtype))
 
     @plgpu.inline_mgpu(
-        arg_types=(operand, operand), return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, layout=plgpu.Layout.WGMMA)
+        arg_types=(operand, operand),
+        return_type=plgpu.ShapeDtypeStruct(shape, jnp.float32, layout=plgpu.Layout.WGMMA),
     )
     def run(_: Any, a: Value, b: Value) -> Any:
         addresses = ptx.address(a), arith.addi(ptx.address(b), constant(slice_ * TILE_BYTES))
         starts = [arith.shrui(arith.andi(address, constant(0x3FFFF)), constant(4)) for address in addresses]
-        values = iter(ptx.emit(f"{text} wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;", *starts, results=[ir.F32Type.get()] * count))
-        return ptx.from_registers(lambda _: ptx.vector_of([next(values), next(values)]), shape, plgpu.Layout.WGMMA, jnp.float32)
+        values = iter(
+            ptx.emit(
+                f"{text} wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;",
+                *starts,
+                results=[ir.F32Type.get()] * count,
+            )
+        )
+        return ptx.from_registers(
+            lambda _: ptx.vector_of([next(values), next(values)]), shape, plgpu.Layout.WGMMA, jnp.float32
+        )
 
     return run(weights, rows.at[slot])

@@ -63,8 +63,12 @@ def scratch_types(inputs: Inputs, tiles: Tiles, out_dtype: Any) -> dict[str, Any
     partial_sums = (tiles.shares, tiles.splits - 1, len(readers) * tiles.slabs, SLAB, tiles.rows)
     return {
         "rows": RowStages(
-            plgpu.SMEM((tiles.stages, tiles.rows, tiles.depth), dtype, transforms=async_gather.swizzled(dtype)),
-            plgpu.SMEM((tiles.stages, tiles.depth // SLICE, tiles.rows), jnp.float32) if dtype == FP8 else None,
+            plgpu.SMEM(
+                (tiles.stages, tiles.rows, tiles.depth), dtype, transforms=async_gather.swizzled(dtype)
+            ),
+            plgpu.SMEM((tiles.stages, tiles.depth // SLICE, tiles.rows), jnp.float32)
+            if dtype == FP8
+            else None,
         ),
         "weights": [reader.stage_types() for reader in readers],
         "ring": Ring.types(tiles.stages, sum(reader.tma_copies for reader in readers), tiles.consumers),
@@ -115,7 +119,9 @@ def gmm(inputs: Inputs, *, tiles: Tiles, out_dtype: Any, activation: Activation 
 
         def consume() -> None:
             store = stores.store_for(out_dtype)(out, staging, meeting, tiles, width)
-            Consumer(readers, rows, ring, partial_sums, tiles, steps, refs.row_scale, activation, store).run(schedule)
+            Consumer(readers, rows, ring, partial_sums, tiles, steps, refs.row_scale, activation, store).run(
+                schedule
+            )
 
         lax.cond(warpgroup == tiles.consumers, produce, consume)
 
@@ -158,6 +164,8 @@ def _load_tile(
             load_weight(step, slot, barrier)
         async_gather.start_rows(refs.lhs_values, rows, step * depth, stages.values, slot)
         if isinstance(refs.lhs, ScaledRows) and scale_rows is not None:
-            async_gather.start_scales(refs.lhs.scale, scale_rows, step * (depth // SLICE), stages.scales, slot)
+            async_gather.start_scales(
+                refs.lhs.scale, scale_rows, step * (depth // SLICE), stages.scales, slot
+            )
 
     return lax.fori_loop(0, steps, lambda step, at: ring.fill(at, functools.partial(load, step)), position)

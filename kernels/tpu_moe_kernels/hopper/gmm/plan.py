@@ -35,7 +35,9 @@ def readable(lhs: Rows, weights: tuple[Any, ...], report: Report) -> tuple[Rows,
         return _in_whole_vectors(lhs), weights
     if all(weight.values.dtype == FP8 and packing.scale_kind(weight) != "group" for weight in weights):
         return ScaledRows(_in_whole_vectors(lhs.values), lhs.scale), weights
-    report("xla_dequantize_rows", "the fp8 matrix units need fp8 weights, scaled by column or in whole blocks")
+    report(
+        "xla_dequantize_rows", "the fp8 matrix units need fp8 weights, scaled by column or in whole blocks"
+    )
     return _in_whole_vectors(dequantize_rows(lhs).astype(dtype)), weights
 
 
@@ -56,7 +58,10 @@ def _readable_weight(weight: Weight, dtype: Any, report: Report) -> Weight:
         report("weight_copy", "the weights are packed on every call; call Experts.pack() once")
         return packing.pack(weight)
     assert weight.scale is not None and weight.block_shape is not None
-    report("weight_copy", f"blocks of {weight.block_shape[0]} rows are decoded on every call; use a multiple of 8")
+    report(
+        "weight_copy",
+        f"blocks of {weight.block_shape[0]} rows are decoded on every call; use a multiple of 8",
+    )
     values = decode(weight.values, weight.scale, weight.zero_point, weight.global_scale, weight.block_shape)
     unscaled: Any = dict.fromkeys(("scale", "zero_point", "global_scale", "block_shape"))
     return packing.pack(dataclasses.replace(weight, values=values.astype(dtype), **unscaled))
@@ -80,7 +85,9 @@ def choose_tiles(inputs: kernel.Inputs, out_dtype: Any, sm_count: int) -> tiles.
         sm_count=sm_count,
     )
     operands = inputs._replace(weights=jax.eval_shape(lambda w: tuple(map(as_operand, w)), inputs.weights))
-    return tiles.choose(problem, lambda candidate: _smem_bytes(kernel.scratch_types(operands, candidate, out_dtype)))
+    return tiles.choose(
+        problem, lambda candidate: _smem_bytes(kernel.scratch_types(operands, candidate, out_dtype))
+    )
 
 
 def _smem_bytes(types: Any) -> int:

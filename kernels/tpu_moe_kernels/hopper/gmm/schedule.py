@@ -59,13 +59,17 @@ class Schedule:
         row_tiles = [_div(size + (self.tiles.rows - 1), self.tiles.rows) for size in sizes]
         sums = lanes.sums_before(sizes, warp_totals.at[0]), lanes.sums_before(row_tiles, warp_totals.at[1])
         for g, rows, tiles in zip(groups, *sums, strict=True):
-            lanes.store(rows_before, (g,), rows if first_row is None else first_row[0] + rows, lanes.EACH_THREAD)
+            lanes.store(
+                rows_before, (g,), rows if first_row is None else first_row[0] + rows, lanes.EACH_THREAD
+            )
             lanes.store(tiles_before, (g,), tiles * self.column_tiles, lanes.EACH_THREAD)
 
     def for_each_tile(self, visit: Callable[[Tile, Any], Any], carry: Any) -> Any:
         block, blocks = lax.axis_index("block"), self.tiles.blocks
         turns = _div(self.tables.tiles_before[self.groups] - block + (blocks - 1), blocks)
-        return lax.fori_loop(0, turns, lambda turn, carry: visit(self._tile(turn * blocks + block), carry), carry)
+        return lax.fori_loop(
+            0, turns, lambda turn, carry: visit(self._tile(turn * blocks + block), carry), carry
+        )
 
     def _tile(self, number: Array) -> Tile:
         (rows_before, tiles_before, _), groups = self.tables, self.groups

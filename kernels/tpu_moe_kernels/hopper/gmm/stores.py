@@ -115,7 +115,9 @@ class FloatStore(Store):
         piece, whole = tile.rows >> 5, [pl.ds(0, size) for size in self.staging.shape[3:]]
         buffer = lax.rem(piece, jnp.int32(self.tiles.store_buffers))
         for i, slab in enumerate(self.slabs()):
-            values = smem.read(self.staging, (self.share, buffer, i, *whole), _SLAB_ROWS, _swizzle(self.staging.dtype))
+            values = smem.read(
+                self.staging, (self.share, buffer, i, *whole), _SLAB_ROWS, _swizzle(self.staging.dtype)
+            )
             rows, columns = (lanes.iota(values.shape, axis, _SLAB_ROWS) for axis in (0, 1))
             index = _output_rows(tile, piece * PIECE + rows), tile.first_column + slab * SLAB + columns
             lanes.store(self.out, index, values, _SLAB_ROWS, runs=True)

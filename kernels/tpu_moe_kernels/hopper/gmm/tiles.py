@@ -94,7 +94,10 @@ def choose(problem: Problem, smem_bytes: Callable[[Tiles], int]) -> Tiles:
     # The rows are only a bound: on an expert shard, most of them belong to others.
     return min(
         (tiles for tiles in fitted if smem_bytes(tiles) <= SMEM_BYTES),
-        key=lambda tiles: (tiles.stages < 3, sum(_cycles(problem, tiles, share) for share in (1, 0.9, 0.8, 0.125))),
+        key=lambda tiles: (
+            tiles.stages < 3,
+            sum(_cycles(problem, tiles, share) for share in (1, 0.9, 0.8, 0.125)),
+        ),
     )
 
 
@@ -131,12 +134,19 @@ def _candidates(problem: Problem) -> Iterator[Tiles]:
         for depth in (64, 128, 256, 384, 512)
         if least_depth <= depth < problem.depth + least_depth and (problem.whole_steps or depth) % depth == 0
     ]
-    for heights, depth, slabs in itertools.product(_heights(problem), depths, range(1, 2 // problem.weights + 1)):
+    for heights, depth, slabs in itertools.product(
+        _heights(problem), depths, range(1, 2 // problem.weights + 1)
+    ):
         # Decoding a short tile is all issue slots, which more warps fill better.
         is_issue_bound = heights[-1] <= SHORT and problem.decodes and not problem.fp8_out
         for shares, splits in itertools.product((1, 2, 4), (1, 2, 3, 4) if is_issue_bound else (1,)):
             tiles = Tiles(
-                heights=heights, consumers=shares * splits, splits=splits, slabs=slabs, depth=depth, blocks=problem.sm_count
+                heights=heights,
+                consumers=shares * splits,
+                splits=splits,
+                slabs=slabs,
+                depth=depth,
+                blocks=problem.sm_count,
             )
             if (
                 tiles.consumers <= (4 if is_issue_bound else 2)
@@ -153,7 +163,9 @@ def _cycles(problem: Problem, tiles: Tiles, share: float) -> float:
     active = problem.groups * (1 - (1 - 1 / problem.groups) ** max(share * problem.rows, 1))
     sizes = [problem.group_size(deviations, share) for deviations in (-1.3, -0.5, 0, 0.5, 1.3)]
     counts = [math.ceil(size / tiles.rows) for size in sizes]
-    heights = [next(h for h in tiles.heights if h >= size / count) for size, count in zip(sizes, counts, strict=True)]
+    heights = [
+        next(h for h in tiles.heights if h >= size / count) for size, count in zip(sizes, counts, strict=True)
+    ]
     row_tiles = sum(counts) / len(counts)
     height = sum(h * count for h, count in zip(heights, counts, strict=True)) / sum(counts)
 
@@ -168,7 +180,12 @@ def _cycles(problem: Problem, tiles: Tiles, share: float) -> float:
         operand_cycles = 24 + 1.7 * height  # scaling the products costs most of what fp8 saves
     if problem.decodes:
         operand_cycles = max(2.1 * height, DECODE_CYCLES[tiles.consumers] + height / 2)
-    compute = operands * operand_cycles + steps * STEP_CYCLES[problem.decodes] / max(tiles.consumers / 2, 1) + TILE_CYCLES + STORE_CYCLES * height
+    compute = (
+        operands * operand_cycles
+        + steps * STEP_CYCLES[problem.decodes] / max(tiles.consumers / 2, 1)
+        + TILE_CYCLES
+        + STORE_CYCLES * height
+    )
     load = max((weight_bytes + row_bytes) / LOAD_BYTES_PER_CYCLE, steps * LOAD_LATENCY / (tiles.stages - 0.5))
     sm_cycles = max(compute, load) + 0.1 * load
 

@@ -34,7 +34,9 @@ def as_operand(weight: Any) -> Any:
     """Merges a packed weight's expert axis with the next, as TMA takes five axes and tiling adds two."""
     if isinstance(weight, Transposed):
         return Transposed(tuple(map(as_operand, weight.parts)))
-    fields: dict[str, Any] = {"first_expert": None if weight.first_expert is None else weight.first_expert.reshape(1)}
+    fields: dict[str, Any] = {
+        "first_expert": None if weight.first_expert is None else weight.first_expert.reshape(1)
+    }
     for name in ("values", "scale", "zero_point") if weight.scale is not None else ():
         if (array := getattr(weight, name)) is not None:
             array = lax.bitcast_convert_type(array, jnp.uint8) if array.dtype == jnp.float8_e8m0fnu else array
@@ -87,7 +89,9 @@ class Reader(ABC):
         weight, expert = self.weight, _expert(self.weight, tile)
 
         def by_column(source: Ref) -> Array:
-            columns = weight.first_column + tile.first_column + slab * SLAB + lanes.iota((SLAB,), 0, EACH_COLUMN)
+            columns = (
+                weight.first_column + tile.first_column + slab * SLAB + lanes.iota((SLAB,), 0, EACH_COLUMN)
+            )
             return lanes.load(source, (expert, columns), EACH_COLUMN).astype(jnp.float32)
 
         scale = by_column(weight.scale) if packing.scale_kind(weight) == "channel" else None
@@ -103,10 +107,14 @@ class FloatReader(Reader):
 
     def loader(self, tile: Tile) -> Loader:
         expert, depth = _expert(self.weight, tile), self.tiles.depth
-        columns = pl.ds(pl.multiple_of(self.weight.first_column + tile.first_column, SLAB), self.tiles.columns)
+        columns = pl.ds(
+            pl.multiple_of(self.weight.first_column + tile.first_column, SLAB), self.tiles.columns
+        )
 
         def load(step: Array, slot: Array, barrier: Ref) -> None:
-            self._copy(self.weight.values.at[expert, pl.ds(step * depth, depth), columns], "values", slot, barrier)
+            self._copy(
+                self.weight.values.at[expert, pl.ds(step * depth, depth), columns], "values", slot, barrier
+            )
 
         return load
 
@@ -137,7 +145,9 @@ class TransposedReader(Reader):
         return load
 
     def operand(self, slot: Array, slab: Array, slice_: Array | int, half: int, dtype: Any) -> Any:
-        return self.stages["values"].at[slot, pl.ds(slab * SLAB, SLAB), pl.ds((2 * slice_ + half) * PART, PART)]
+        return self.stages["values"].at[
+            slot, pl.ds(slab * SLAB, SLAB), pl.ds((2 * slice_ + half) * PART, PART)
+        ]
 
     def column_terms(self, tile: Tile, slab: Array) -> tuple[None, None]:
         return None, None
@@ -172,12 +182,16 @@ class QuantizedReader(Reader):
     def stage_types(self) -> dict[str, Any]:
         tiles, slabs = self.tiles, self.tiles.columns // SLAB
         shape = tiles.stages, self._slices, slabs * self._rows_per_slab, 128
-        types = {"values": (plgpu.SMEM if self._has_nibbles else _swizzled_stages)(shape, self.weight.values.dtype)}
+        types = {
+            "values": (plgpu.SMEM if self._has_nibbles else _swizzled_stages)(shape, self.weight.values.dtype)
+        }
         if packing.scale_kind(self.weight) == "slab":
             types["slab_scale"] = plgpu.SMEM((tiles.stages, self._slices, slabs), jnp.float32)
         for name, array in self._group_arrays.items():
             columns = max(tiles.columns, 128 // array.dtype.itemsize)  # TMA writes at multiples of 128 bytes
-            types[name] = plgpu.SMEM((tiles.stages, tiles.depth // packing.group_rows(self.weight), columns), array.dtype)
+            types[name] = plgpu.SMEM(
+                (tiles.stages, tiles.depth // packing.group_rows(self.weight), columns), array.dtype
+            )
         return types
 
     def loader(self, tile: Tile) -> Loader:
@@ -194,7 +208,12 @@ class QuantizedReader(Reader):
             self._copy(weight.values.at[pl.ds(slice_, slices), rows], "values", slot, barrier)
             for name, array in self._group_arrays.items():
                 _, groups, columns = stages[name].shape
-                self._copy(array.at[pl.ds(slice_ * (groups // slices), groups), pl.ds(column, columns)], name, slot, barrier)
+                self._copy(
+                    array.at[pl.ds(slice_ * (groups // slices), groups), pl.ds(column, columns)],
+                    name,
+                    slot,
+                    barrier,
+                )
             if "slab_scale" in stages:
                 async_gather.start_scales(weight.scale, scale_rows, step * slices, stages["slab_scale"], slot)
 
@@ -204,12 +223,16 @@ class QuantizedReader(Reader):
         code_dtype, place = packing.code_dtype(self.weight), (slot, slab, slice_, half)
         if self._has_nibbles:
             index = slot, slice_, pl.ds(slab * 8 + half * 4, 4), pl.ds(0, 128)
-            decoded, offset = decoders.nibbles(smem.read(self.stages["values"], index, decoders.WORDS), code_dtype, dtype)
+            decoded, offset = decoders.nibbles(
+                smem.read(self.stages["values"], index, decoders.WORDS), code_dtype, dtype
+            )
         else:
             decoded, offset = decoders.bytes_(self.codes(slot, slab, slice_), half, dtype), 0
         offset += packing.code_offset(code_dtype)
         if "zero_point" in self.stages:
-            decoded -= self._by_group("zero_point", *place, lambda zeros: decoders.integer(zeros, offset, dtype))
+            decoded -= self._by_group(
+                "zero_point", *place, lambda zeros: decoders.integer(zeros, offset, dtype)
+            )
         elif offset:
             decoded -= jnp.asarray(offset, dtype)
         if packing.scale_kind(self.weight) == "channel":
@@ -230,7 +253,13 @@ class QuantizedReader(Reader):
         return self.stages["slab_scale"][slot, slice_, slab] if "slab_scale" in self.stages else None
 
     def _by_group(
-        self, name: str, slot: Array, slab: Array, slice_: Array | int, half: int, convert: Callable[[Array], Array]
+        self,
+        name: str,
+        slot: Array,
+        slab: Array,
+        slice_: Array | int,
+        half: int,
+        convert: Callable[[Array], Array],
     ) -> Array:
         """The scale or zero point of each element of an operand."""
         rows = packing.group_rows(self.weight)

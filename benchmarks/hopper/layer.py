@@ -1,0 +1,94 @@
+"""Times the layer on a Hopper GPU, from router logits to output, and checks each case against the reference.
+
+    python -m benchmarks.hopper.layer [--wide] [--weights bf16 ...] [--json FILE]
+
+The peers' columns are the recorded ones. `sglang.py` times SGLang on the card at hand.
+"""
+
+import argparse
+import csv
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.hopper.cases import MAIN, RESULTS, WEIGHTS, WIDE, Series, for_each_series, gpu_to_itself, save
+from tpu_moe import reference
+from tpu_moe.benchmarking import H100, Chain
+
+
+def measure(series: Series) -> list[dict[str, Any]]:
+    workload = series.workload
+    make_experts = jax.jit(workload.random_experts).lower().compile()
+    inputs = [workload.random_inputs(tokens) for tokens in series.tokens]
+
+    def layer(*arguments: Any) -> jax.Array:
+        return workload.layer(*arguments, backend="hopper")
+
+    chains = [Chain(layer, (x, make_experts.out_info), logits) for x, logits in inputs]
+    with gpu_to_itself():
+        experts, timings = make_experts(), []
+        for chain, (x, logits) in zip(chains, inputs, strict=True):
+            time.sleep(0.1)  # lets the card's clock recover from the last burst
+            seconds, y = chain.measure((x, experts), logits)
+            timings.append((seconds, np.asarray(y[-1])))
+        compute_expected, weight_bytes = workload.last_row_reference(experts), experts.nbytes
+        del experts
+
+    expected = compute_expected()
+    return [
+        series.result(
+            tokens,
+            us=round(1e6 * seconds, 1),
+            floor_us=round(1e6 * workload.floor_seconds(tokens, weight_bytes, H100), 1),
+            error=round(reference.relative_error(last_row, expected), 4),
+            tolerance=workload.tolerance,
+            workspace_mib=chain.workspace_bytes >> 20,
+        )
+        for tokens, chain, (seconds, last_row) in zip(series.tokens, chains, timings, strict=True)
+    ]
+
+
+def recorded_peers() -> dict[tuple[str, str, int, int], dict[str, str]]:
+    with open(RESULTS / "earlier_peers.csv") as file:
+        return {(r["model"], r["weights"], int(r["ep"]), int(r["tokens"])): r for r in csv.DictReader(file)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--wide", action="store_true", help="time the cases that were not tuned for")
+    parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=list(WEIGHTS))
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    args = parser.parse_args()
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+
+    peers, results = {} if args.wide else recorded_peers(), []
+    print(f"{'case':56}{'tokens':>7}{'µs':>10}{'floor':>10}{'SGLang':>10}{'tokamax':>10}{'error':>8}")
+    for result in for_each_series(
+        measure, [s for s in (WIDE if args.wide else MAIN) if s.weights in args.weights]
+    ):
+        peer = peers.get((result["model"], result["weights"], result["shards"], result["tokens"]), {})
+        case = "{model}, {weights}, {routing}, 1/{shards}".format(**result)
+        figures = (
+            result["us"],
+            result["floor_us"],
+            peer.get("sglang_swept_us", ""),
+            peer.get("tokamax_swept_us", ""),
+        )
+        print(
+            f"{case:56}{result['tokens']:7}{''.join(f'{f:>10}' for f in figures)}{result['error']:8}",
+            flush=True,
+        )
+        results.append(result)
+    save(args.json, results)
+    if wrong := [result for result in results if not result["error"] <= result["tolerance"]]:
+        raise SystemExit(f"These differ from the reference: {wrong}")
+
+
+if __name__ == "__main__":
+    main()

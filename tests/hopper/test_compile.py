@@ -1,0 +1,155 @@
+"""Compiles the kernels for an H100, with no GPU, and reads what ptxas says of them."""
+
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import ShapeDtypeStruct
+from jax.experimental import topologies
+
+import tpu_moe
+from tpu_moe.benchmarking import Workload
+from tpu_moe.shapes import LayerShape
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+KIND = "NVIDIA H100 80GB HBM3"
+TARGET = f"""
+platform_name: "CUDA" device_description_str: "{KIND}" runtime_version {{ major: 13 }}
+dnn_version_info {{ major: 9 minor: 10 }}
+gpu_device_info {{
+  cuda_compute_capability {{ major: 9 }} driver_version: "13.0.0" core_count: 132 fpus_per_core: 128
+  clock_rate_ghz: 1.98 device_memory_size: 85000000000 memory_bandwidth: 3352320000000 l2_cache_size: 52428800
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  registers_per_block_limit: 65536 registers_per_core_limit: 65536
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
+}}
+"""
+FP8 = {"format": "fp8", "activation_dtype": jnp.float8_e4m3fn}
+LAYER_KERNELS = {"hopper_route", "hopper_sort_routes", "hopper_gmm", "hopper_ragged_gather_reduce"}
+
+
+@pytest.fixture(autouse=True)
+def on_an_h100():
+    device = jax.sharding.AbstractDevice(device_kind=KIND, num_cores=132, platform="gpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        yield
+
+
+@pytest.fixture
+def compile_kernels(monkeypatch, capfd):
+    """Returns the names of the kernels, and the compiled program."""
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    jax.devices()  # loads the CUDA plugin
+    [device] = topologies.get_topology_desc(platform="cuda", target_config=TARGET, topology="1x1x1").devices
+    sharding = jax.sharding.SingleDeviceSharding(device)
+
+    def compile_(function, *arguments, **options):
+        placed = jax.tree.map(lambda a: ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments)
+        program = jax.jit(function, **options).lower(*placed).compile()
+        log = "".join(capfd.readouterr())
+        # Either of these leaves a kernel right, and several times slower.
+        assert "are serialized" not in log
+        assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= 128
+        return set(re.findall(r"entry function '(\w+)_mosaic_gpu_kernel'", log)), program
+
+    return compile_
+
+
+def layer_arguments(workload, tokens):
+    shape = workload.shape
+    x, logits = ShapeDtypeStruct((tokens, shape.hidden), workload.dtype), spec(tokens, shape.num_experts)
+    return x, jax.eval_shape(workload.random_experts), logits
+
+
+def spec(*shape, dtype=jnp.bfloat16):
+    return ShapeDtypeStruct(shape, dtype)
+
+
+def workload_of(model, **options):
+    return Workload(LayerShape.from_file(CONFIGS / f"{model}.json"), **options)
+
+
+@pytest.mark.hopper_compile
+@pytest.mark.parametrize(
+    ("model", "tokens", "options"),
+    [
+        ("Qwen3-30B-A3B", 1, {}),
+        ("Qwen3.5-397B-A17B", 8192, {}),
+        ("Granite-3.1-1B-A400M", 3000, {"dtype": jnp.float16}),
+        ("DeepSeek-V3", 16, FP8 | {"router": {"score": "sigmoid", "groups": (8, 4)}}),
+        ("Mixtral-8x7B", 8192, FP8),
+        ("Qwen3.5-397B-A17B", 1, {"format": "int4"}),
+        ("Mixtral-8x7B", 8192, {"format": "int4"}),
+        ("gpt-oss-120b", 8192, {"format": "mxfp4"}),
+        ("GLM-4.5-Air", 128, {"format": "nvfp4"}),
+        ("OLMoE-1B-7B", 8192, {"format": "int8"}),
+        ("Qwen3-30B-A3B", 8192, {"format": "fp8"}),
+    ],
+)
+def test_the_layer_compiles_with_no_copy_of_its_weights(compile_kernels, model, tokens, options):
+    workload = workload_of(model, **options)
+    kernels, program = compile_kernels(workload.layer, *layer_arguments(workload, tokens))
+    assert kernels - {"hopper_quantize_rows"} == LAYER_KERNELS
+    shape = workload.shape
+    row_bytes = (shape.hidden + shape.intermediate) * (8 if workload.dtype == jnp.float16 else 2)
+    assert program.memory_analysis().temp_size_in_bytes < 1.1 * tokens * shape.top_k * row_bytes + 2**16
+
+
+@pytest.mark.hopper_compile
+def test_the_backward_pass_compiles(compile_kernels):
+    workload = workload_of("OLMoE-1B-7B")
+    loss = lambda *arguments: workload.layer(*arguments).astype(jnp.float32).sum()  # noqa: E731
+    kernels, _ = compile_kernels(jax.grad(loss, (0, 1, 2)), *layer_arguments(workload, 1024))
+    assert kernels == LAYER_KERNELS | {"hopper_weight_gradient"}
+
+
+@pytest.mark.hopper_compile
+def test_the_operations_compile(compile_kernels):
+    def operations(x, rows, scales):
+        return (
+            tpu_moe.ragged_gather(x, rows.ravel(), 3, 500),
+            tpu_moe.moe_sum_reduce(x.reshape(-1, 8, x.shape[1])),
+            tpu_moe.ep_moe_pre_reorder(x, rows, rows, scales, 0, 15, out_dtype=jnp.float8_e4m3fn),
+        )
+
+    kernels, _ = compile_kernels(operations, spec(1024, 2880), spec(1024, 4, dtype=jnp.int32), spec(16))
+    assert kernels == {"hopper_ragged_gather", "hopper_ragged_gather_reduce", "hopper_scatter_scaled"}
+
+
+@pytest.mark.hopper_compile
+def test_the_norm_updates_donated_inputs_in_place(compile_kernels):
+    x = spec(64, 16384)
+    kernels, program = compile_kernels(tpu_moe.fused_add_rmsnorm, x, x, spec(16384), donate_argnums=(0, 1))
+    assert kernels == {"hopper_add_rmsnorm"}
+    assert " copy(" not in program.as_text()
+
+
+@pytest.mark.versions
+def test_sixty_identical_layers_lower_each_kernel_once():
+    workload = Workload(LayerShape(256, 192, 12, 3))
+
+    def model(x, experts, logits):
+        for layer in range(60):
+            x = workload.layer(x, experts, logits * layer)
+        return x
+
+    lowered = jax.jit(model).trace(*layer_arguments(workload, 5)).lower(lowering_platforms=("cuda",))
+    assert lowered.as_text().count("custom_call @mosaic_gpu") == len(LAYER_KERNELS) + 1
+
+
+@pytest.mark.parametrize("options", [{}, FP8, {"format": "mxfp4"}], ids=["bf16", "fp8", "mxfp4"])
+@pytest.mark.parametrize("model", ["Qwen3.5-397B-A17B", "gpt-oss-20b", "GLM-4.5-Air"])
+def test_packed_weights_are_never_copied(model, options):
+    workload = workload_of(model, **options)
+    x, experts, _ = layer_arguments(workload, 7)
+    routing = tpu_moe.Routing(*(spec(7, workload.shape.top_k, dtype=t) for t in (jnp.int32, jnp.float32)))
+    steps = tpu_moe.explain(x, experts, routing, activation_dtype=workload.activation_dtype).steps
+    assert {step.kernel for step in steps} - {"hopper_quantize_rows"} == LAYER_KERNELS - {"hopper_route"}
+
+
+def test_too_many_experts_is_an_error_that_names_the_limit():
+    with pytest.raises(ValueError, match=r"number of experts is 5000.*at most 4096; pass backend='xla'"):
+        jax.eval_shape(lambda logits: tpu_moe.route(logits, 2), spec(4, 5000))

@@ -125,7 +125,7 @@ def test_nothing_overflows_float16_on_the_way(target):
 
 
 @pytest.mark.decodes_weights
-@pytest.mark.parametrize("format", sample(["int4", "fp8", "mxfp4", "act-order"], on_kernels=2))
+@pytest.mark.parametrize("format", sample(["int4", "fp8", "mxfp4", "act-order"], on_kernels=1))
 def test_frozen_quantised_experts_pass_gradients_on(target, format):
     x, experts, routing = random_layer(6, target.dtype, tokens=40)
     if format == "act-order":
@@ -141,6 +141,7 @@ def test_frozen_quantised_experts_pass_gradients_on(target, format):
     dense.assert_trees_close(gradients(target, fused_moe_gmm, layer, (x, routing), dy), wanted, target.dtype)
 
 
+@pytest.mark.versions
 def test_checkpoint_scan_and_vmap(target):
     x, first, routing = random_layer(7, target.dtype, tokens=40)
     stack = jax.tree.map(lambda *a: jnp.stack(a), first, random_layer(8, target.dtype)[1])

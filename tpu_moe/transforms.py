@@ -66,6 +66,12 @@ def _run(*leaves: Array, jaxpr: ClosedJaxpr, **_: Any) -> Sequence[Array]:
     return jaxpr_as_fun(ClosedJaxpr(live, jaxpr.consts))(*leaves)
 
 
+def _result_types(*_: Any, jaxpr: ClosedJaxpr, **params: Any) -> tuple[Any, Any]:
+    # A kernel's own references never leave the call: lowering turns them into values.
+    effects = {effect for effect in jaxpr.effects if type(effect).__name__ != "InternalMutableArrayEffect"}
+    return jaxpr.out_avals, effects
+
+
 def _batch(
     leaves: Sequence[Array],
     axes: Sequence[int | None],
@@ -167,7 +173,7 @@ _call_p = Primitive("tpu_moe_call")
 _call_p.multiple_results = True
 _call_p.is_high = lambda *_, **params: False  # type: ignore[method-assign]  # lowering expands the body
 _call_p.def_impl(_run)
-_call_p.def_effectful_abstract_eval(lambda *_, jaxpr, **params: (jaxpr.out_avals, jaxpr.effects))
+_call_p.def_effectful_abstract_eval(_result_types)
 mlir.register_lowering(_call_p, mlir.lower_fun(_run, multiple_results=True))
 batching.primitive_batchers[_call_p] = _batch
 ad.primitive_jvps[_call_p] = _linearize

@@ -2,6 +2,6 @@ from examples.train import train
 
 
 def test_the_loss_falls_and_the_load_stays_even():
-    (first_error, _), *_, (error, balance) = train(150)
+    (first_error, _), *_, (error, balance) = train(100)
     assert error < first_error / 4
     assert balance < 1.1

@@ -13,7 +13,7 @@ from tests.inputs import normal, random_layer
 from tests.parallel.meshes import SHARDINGS, awkward_layer, compiled_collectives, make_mesh, split, spread
 from tpu_moe import fused_moe_gmm
 
-QUICK = {("dp_attention", True), ("dp_ep_tp", False)}
+QUICK = {("dp_attention", True)}
 
 
 def check(parallel, arguments, dtype="float32"):

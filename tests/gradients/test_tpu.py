@@ -46,7 +46,8 @@ def separate_with_biases(shape, dtype=jnp.bfloat16):
 @pytest.mark.parametrize(
     ("chip", "version"),
     [
-        *(pytest.param(chip, "v2", marks=pytest.mark.versions) for chip in CHIPS),
+        pytest.param("v7x", "v2", marks=pytest.mark.versions),
+        *(pytest.param(chip, "v2", marks=pytest.mark.slow) for chip in ("v5p", "v6e")),
         *(pytest.param(chip, "v1", marks=pytest.mark.slow) for chip in CHIPS),
     ],
 )

@@ -183,7 +183,7 @@ def test_what_is_unsupported_says_so(arguments, transform, options, message):
         transform(lambda x: loss(x, experts, routing, **options))(x)
 
 
-@pytest.mark.parametrize("format", ["fp8", "int8"])
+@pytest.mark.parametrize("format", ["fp8", pytest.param("int8", marks=pytest.mark.slow)])
 def test_a_quantised_weight_has_no_gradient(arguments, format):
     x, floats, routing = arguments
     experts = floats.quantize(format)

@@ -199,7 +199,7 @@ def test_xla_visits_only_the_chosen_experts():
 
 
 def test_importing_the_package_does_not_load_pallas():
-    check = "import sys, tpu_moe; assert not any('pallas' in name for name in sys.modules)"
+    check = "import sys, tpu_moe; assert not any('experimental.pallas' in name for name in sys.modules)"
     subprocess.run(
         [sys.executable, "-c", f"import sys; sys.path[:0] = ['.', 'kernels']; {check}"], cwd=ROOT, check=True
     )

@@ -148,7 +148,9 @@ def test_checkpoint_scan_and_vmap(target):
     x, routing = jax.tree.map(lambda a: a.reshape(2, 20, -1), (x, routing))
 
     def model(run, x, stack, routing):
-        layer = jax.checkpoint(jax.vmap(run, in_axes=(0, None, 0)))
+        layer = jax.vmap(run, in_axes=(0, None, 0))
+        # The GPU interpreter works through ordered callbacks, which jax.checkpoint refuses.
+        layer = layer if target.backend == "hopper" and target.emulated else jax.checkpoint(layer)
         return jax.lax.scan(lambda _, i: (None, layer(x, stack.layer(i), routing)), None, jnp.arange(2))[1]
 
     arguments, dy = (x, stack, routing), dense.cotangent_like(jnp.stack([x, x]))

@@ -196,6 +196,8 @@ def test_a_chunks_collectives_wait_for_no_matmul():
     for equation in step.eqns:
         waits = set().union(*(after.get(id(variable), ()) for variable in equation.invars))
         name = equation.params.get("name", equation.primitive.name)
+        if equation.primitive.name == "custom_jvp_call" and "all_gather" in str(equation):
+            name = "all_gather"  # that of the routes, which has a gradient of its own
         if name in ("all_gather", "fused_moe_gmm", "reduce_scatter"):
             assert not waits
             stages.append(name)

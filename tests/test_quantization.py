@@ -212,3 +212,16 @@ def test_quantize_rows_rounds_to_nearest():
     # Compare distances, since a tie may go either way.
     x = as_floats(x)
     assert (np.abs(decoded - x) <= np.abs(reference.round_rows_to_fp8(x) - x) + 1e-6 * np.abs(x)).all()
+
+
+@pytest.mark.on_interpreter
+@pytest.mark.parametrize(("code_dtype", "block_shape"), [(FP8, (128, 128)), (jnp.int4, (32, 1))])
+def test_scales_that_would_all_round_the_same_way(target, code_dtype, block_shape):
+    """A weight's blocks often have like scales, whose rounding errors would add up and not cancel."""
+    rng = np.random.default_rng(0)
+    codes = array(rng.integers(-7, 8, (1, 256, 128)), "float32").astype(code_dtype)
+    scales = jnp.full((1, 256 // block_shape[0], 128 // block_shape[1]), 1 + 2**-8 - 2**-13)
+    lhs, rhs = normal(rng, (12, 256), target.dtype), Quantized(codes, scales)
+    out = as_floats(target.run(gmm, lhs, rhs, [12], preferred_element_type=jnp.float32))
+    expected = reference.gmm(lhs, rhs, [12])
+    assert np.vdot(out, expected) / np.vdot(expected, expected) == pytest.approx(1, abs=2**-9)

@@ -133,7 +133,7 @@ class Workload:
         return lax.map(one_expert, jax.random.split(jax.random.key(0), self.local_experts))
 
     def random_logits(self, tokens: int) -> np.ndarray:
-        """Several sets of logits. In the first, the last token is the same for every count and visits expert 0."""
+        """Several sets. In the first, the last token is the same for every count and visits expert 0."""
         size = 16 if tokens <= 16 else 2, tokens, self.shape.num_experts
         logits = np.random.default_rng(tokens).gumbel(size=size).astype(np.float32)
         logits -= self.skew * np.log1p(np.arange(self.shape.num_experts, dtype=np.float32))
@@ -167,7 +167,7 @@ class Workload:
         )
         is_local = ids < self.local_experts
         visited = jax.tree.map(lambda a: a[ids[is_local]], experts)
-        routing = Routing(np.arange(is_local.sum())[None], weights[is_local][None])
+        routing = Routing(jnp.arange(is_local.sum())[None], jnp.asarray(weights[is_local][None]))
         return lambda: reference.fused_moe_gmm(
             x[None], visited, routing, activation_dtype=self.activation_dtype
         )[0]

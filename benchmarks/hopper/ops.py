@@ -8,6 +8,7 @@ they are not in L2. `sglang.py` times SGLang's kernels the same way.
 
 import argparse
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ import numpy as np
 from jax import Array
 
 import tpu_moe
-from benchmarks.hopper.cases import calls_in_chain, save
+from benchmarks.hopper.cases import calls_in_chain, gpu_to_itself, save
 from tpu_moe import reference
 from tpu_moe.benchmarking import H100, Chain
 
@@ -91,15 +92,37 @@ def cases(tokens: int) -> Iterator[Case]:
         yield Case(f"ragged_gather_reduce{label}", gather_reduce, fixed, rows, end + tokens)
 
 
+def part_cases(tokens: int) -> Iterator[Case]:
+    """The router and one matmul, at Qwen3-30B-A3B's shape."""
+    experts, depth, width, seeds = 128, 2048, 768, range(calls_in_chain(tokens))
+    logits = [normal(seed, (tokens, experts)).astype(jnp.float32) for seed in seeds]
+
+    def route(backend: str, logits: Array) -> Array:
+        return tpu_moe.route(logits, TOP_K, backend=backend).weights
+
+    yield Case("route", route, (), logits, tokens * 4 * (experts + 2 * TOP_K) / ROW_BYTES)
+
+    def gmm(backend: str, rhs: Array, sizes: Array, lhs: Array) -> Array:
+        return tpu_moe.gmm(lhs, rhs, sizes, backend=backend)
+
+    sizes = tpu_moe.route(logits[0], TOP_K).token_counts(experts)
+    elements = int((sizes > 0).sum()) * depth * width + tokens * TOP_K * (depth + width)
+    fixed, rows = (
+        (normal(0, (experts, depth, width)), sizes),
+        [normal(seed, (tokens * TOP_K, depth)) for seed in seeds],
+    )
+    yield Case("gmm", gmm, fixed, rows, elements / HIDDEN)
+
+
 def measure(case: Case, backend: str) -> tuple[float, np.ndarray]:
     """Microseconds for one call, and the last rows of its result."""
     function = functools.partial(case.function, backend)
-    seconds, result = Chain(function, case.fixed, case.rotating, case.in_place).measure(
-        case.fixed, case.rotating
-    )
+    chain = Chain(function, case.fixed, case.rotating, case.in_place)
+    with gpu_to_itself():
+        seconds, result = chain.measure(case.fixed, case.rotating)
     if case.in_place:  # the chain has applied it many times over
         result = function(*case.fixed, case.rotating[0])[0]
-    return round(seconds * 1e6, 1), np.asarray(result[: case.rows_specified][-64:]).astype(np.float64)
+    return round(seconds * 1e6, 2), np.asarray(result[: case.rows_specified][-64:]).astype(np.float64)
 
 
 def main() -> None:
@@ -113,14 +136,20 @@ def main() -> None:
     results = []
     print(f"{'operation':32} {'tokens':>6} {'ours µs':>8} {'XLA µs':>8} {'of 3.2 TB/s':>12}")
     for tokens in args.tokens:
-        for case in cases(tokens):
+        for case in itertools.chain(cases(tokens), part_cases(tokens)):
             (ours, result), (xla, expected) = (measure(case, backend) for backend in ("hopper", "xla"))
             if not reference.relative_error(result, expected) <= reference.TOLERANCES["bfloat16"]:
                 raise SystemExit(f"{case.name} at {tokens} tokens differs from XLA's result")
             share = round(case.rows_moved * ROW_BYTES / H100.bytes_per_second / (ours * 1e-6), 3)
-            print(f"{case.name:32} {tokens:6} {ours:8.1f} {xla:8.1f} {share:12.0%}", flush=True)
+            print(f"{case.name:32} {tokens:6} {ours:8.2f} {xla:8.2f} {share:12.1%}", flush=True)
             results.append(
-                dict(operation=case.name, tokens=tokens, us=ours, xla_us=xla, bandwidth_share=share)
+                {
+                    "operation": case.name,
+                    "tokens": tokens,
+                    "us": ours,
+                    "xla_us": xla,
+                    "bandwidth_share": share,
+                }
             )
     save(args.json, results)
 

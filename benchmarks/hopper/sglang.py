@@ -49,7 +49,7 @@ def time_chain(calls: Sequence[Callable[[], Any]]) -> tuple[float, int]:
 
     time.sleep(0.1)
     replay()
-    return round(1e3 * statistics.median(replay() for _ in range(RUNS)) / len(calls), 1), peak
+    return round(1e3 * statistics.median(replay() for _ in range(RUNS)) / len(calls), 2), peak
 
 
 def normal(*shape: int, std: float = 1.0) -> torch.Tensor:

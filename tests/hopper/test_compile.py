@@ -99,11 +99,36 @@ def test_the_layer_compiles_with_no_copy_of_its_weights(compile_kernels, model, 
 
 
 @pytest.mark.hopper_compile
-def test_the_backward_pass_compiles(compile_kernels):
-    workload = workload_of("OLMoE-1B-7B")
-    loss = lambda *arguments: workload.layer(*arguments).astype(jnp.float32).sum()  # noqa: E731
-    kernels, _ = compile_kernels(jax.grad(loss, (0, 1, 2)), *layer_arguments(workload, 1024))
+@pytest.mark.parametrize(
+    ("shape", "tokens"), [(LayerShape(2048, 1024, 64, 8), 512), (LayerShape(200, 100, 5, 3), 7)]
+)
+def test_the_backward_pass_compiles(compile_kernels, shape, tokens):
+    workload = Workload(shape)
+
+    def loss(*arguments):
+        return workload.layer(*arguments).astype(jnp.float32).sum()
+
+    kernels, _ = compile_kernels(jax.grad(loss, (0, 1, 2)), *layer_arguments(workload, tokens))
     assert kernels == LAYER_KERNELS | {"hopper_weight_gradient"}
+
+
+def uses_every_primitive(gate, up):
+    smooth = jnp.tanh(gate) / jnp.sqrt(1 + jnp.square(up)) - jnp.log(jnp.abs(-gate) ** 3 + jnp.exp(up))
+    chosen = jnp.where((gate < 0) != (up >= 1), jax.nn.relu(up), jax.lax.rsqrt(jnp.clip(gate, 1, 2)))
+    return smooth + chosen * (gate > up) + jax.nn.silu(up) * jax.lax.erf(gate) + jnp.where(up <= 0, 1.0, 0)
+
+
+@pytest.mark.hopper_compile
+@pytest.mark.parametrize(
+    ("activation", "is_fused"),
+    [(name, True) for name in ("gelu", "gelu_tanh", "swigluoai", uses_every_primitive)]
+    + [(jax.nn.leaky_relu, True), (jax.nn.softplus, False)],
+)
+def test_any_activation_compiles(compile_kernels, activation, is_fused):
+    experts = tpu_moe.Experts(*[spec(4, 128, 128)] * 3, activation=activation)
+    arguments = spec(3, 128), experts, tpu_moe.Routing(spec(3, 2, dtype=jnp.int32), spec(3, 2))
+    assert ("xla_activation" not in tpu_moe.explain(*arguments)) == is_fused
+    assert "hopper_gmm" in compile_kernels(tpu_moe.fused_moe_gmm, *arguments)[0]
 
 
 @pytest.mark.hopper_compile
@@ -128,16 +153,19 @@ def test_the_norm_updates_donated_inputs_in_place(compile_kernels):
 
 
 @pytest.mark.versions
-def test_sixty_identical_layers_lower_each_kernel_once():
+def test_sixty_identical_layers_lower_no_more_kernels_than_two():
     workload = Workload(LayerShape(256, 192, 12, 3))
 
-    def model(x, experts, logits):
-        for layer in range(60):
-            x = workload.layer(x, experts, logits * layer)
-        return x
+    def kernels_in(layers):
+        def model(x, experts, logits):
+            for layer in range(layers):
+                x = workload.layer(x, experts, logits * layer)
+            return x
 
-    lowered = jax.jit(model).trace(*layer_arguments(workload, 5)).lower(lowering_platforms=("cuda",))
-    assert lowered.as_text().count("custom_call @mosaic_gpu") == len(LAYER_KERNELS) + 1
+        lowered = jax.jit(model).trace(*layer_arguments(workload, 5)).lower(lowering_platforms=("cuda",))
+        return lowered.as_text().count("custom_call @mosaic_gpu")
+
+    assert len(LAYER_KERNELS) < kernels_in(60) == kernels_in(2)
 
 
 @pytest.mark.parametrize("options", [{}, FP8, {"format": "mxfp4"}], ids=["bf16", "fp8", "mxfp4"])

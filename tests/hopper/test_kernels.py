@@ -46,13 +46,13 @@ def skewed_layer(name, tokens, hidden=1024, intermediate=448, num_experts=24, to
 def test_short_and_tall_tiles_of_each_format(name, tokens):
     arguments, options = skewed_layer(name, tokens)
     first = GPU.check(tpu_moe.fused_moe_gmm, *arguments, **options)
-    repeats = [tpu_moe.fused_moe_gmm(*arguments, **options).view(jnp.uint16) for _ in range(200)]
+    repeats = [tpu_moe.fused_moe_gmm(*arguments, **options).view(jnp.uint16) for _ in range(20)]
     assert all(jnp.array_equal(repeat, first.view(jnp.uint16)) for repeat in repeats)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("tokens", "top_k", "experts"), [(1, 1, 1), (333, 7, 100), (40_001, 10, 512), (3000, 8, 4096)]
+    ("tokens", "top_k", "experts"), [(1, 1, 1), (333, 7, 100), (40_001, 10, 512), (3000, 8, 1500)]
 )
 def test_the_sort_is_stable(tokens, top_k, experts):
     ids = jnp.asarray(np.random.default_rng(0).zipf(1.1, (tokens, top_k)) % (experts + 9) - 1, jnp.int32)

@@ -26,7 +26,7 @@ TILE_BYTES = 8 * SWIZZLE_BYTES
 def swizzled(dtype: Any) -> tuple[Any, ...]:
     """The layout that wgmma reads: tiles of 8 rows by 128 bytes, with piece p of row r at p ^ r."""
     tile = (8, SWIZZLE_BYTES // jnp.dtype(dtype).itemsize)
-    return plgpu.TilingTransform(tile), plgpu.SwizzleTransform(SWIZZLE_BYTES)
+    return plgpu.TilingTransform(tile), plgpu.SwizzleTransform(SWIZZLE_BYTES)  # type: ignore[abstract]
 
 
 def row_numbers(count: int, repeats: int = THREADS_PER_ROW) -> Array:
@@ -135,7 +135,8 @@ def _start(
                     row = arith.maxsi(row, constant(0))
                 # The address is computed here so that the compiler keeps 32 bits a row in registers, not 64.
                 ptx.emit(
-                    f".reg .b64 from; .reg .pred wanted; setp.ge.s32 wanted, $1, 0; mad.wide.u32 from, $1, {pitch}, $2;"
+                    ".reg .b64 from; .reg .pred wanted; setp.ge.s32 wanted, $1, 0;"
+                    f"mad.wide.u32 from, $1, {pitch}, $2;"
                     f"@wanted {instruction} [$0+{turn * target_stride}], [from], {length}, $3;",
                     target,
                     row,

@@ -25,7 +25,7 @@ from tpu_moe_kernels.operands import (
     Weights,
     alone,
 )
-from tpu_moe_kernels.xla import XlaBackend
+from tpu_moe_kernels.xla import FP8, XlaBackend
 
 OLDEST_JAX = (0, 11, 2)
 H100_SM_COUNT = 132
@@ -108,7 +108,7 @@ class HopperBackend(XlaBackend):
         return self._reduce(x, (rows, weights), top_k=rows.shape[1], out_dtype=jnp.dtype(out_dtype))
 
     def sum_reduce(self, x: Array, factor: float | Array) -> Array:
-        factors = dict(factor=factor) if isinstance(factor, float) else dict(traced_factor=factor)
+        factors = {"factor": factor} if isinstance(factor, float) else {"traced_factor": factor}
         return self._reduce(x.reshape(-1, x.shape[2]), None, top_k=x.shape[1], out_dtype=x.dtype, **factors)
 
     def _reduce(self, x: Array, routes: tuple[Array, Array] | None, **options: Any) -> Array:
@@ -149,16 +149,23 @@ class HopperBackend(XlaBackend):
     ) -> Rows:
         """With `routes`, the rows are gathered from `lhs` as they are read."""
         from tpu_moe_kernels.hopper.gmm import kernel, plan
+        from tpu_moe_kernels.hopper.gmm.activation import foreign_primitive
 
         _check_limit("the number of experts", len(group_sizes), MOST_EXPERTS)
         width, out_dtype = weights[0].width, jnp.dtype(out_dtype)
+        if activation is not None and (foreign := foreign_primitive(activation, len(weights))):
+            options: dict[str, Any] = {"first_row": first_row, "row_scale": row_scale, "routes": routes}
+            products = [
+                self.gmm(lhs, alone(w), group_sizes, out_dtype=jnp.float32, **options) for w in weights
+            ]
+            self.report("xla_activation", f"the activation uses {foreign}, which the matmul cannot run")
+            result = activation(*products)
+            return self.quantize_rows(result) if out_dtype == FP8 else result.astype(out_dtype)
+
         if isinstance(weights[0], Transposed):
             assert not isinstance(lhs, ScaledRows)
-            weights = (
-                Transposed(
-                    tuple(self._decoded(part, len(group_sizes), lhs.dtype) for part in weights[0].parts)
-                ),
-            )
+            parts = [self._decoded(part, len(group_sizes), lhs.dtype) for part in weights[0].parts]
+            weights = alone(Transposed(tuple(parts)))
         inputs = kernel.Inputs(
             *plan.readable(lhs, weights, self.report),
             group_sizes,
@@ -169,11 +176,7 @@ class HopperBackend(XlaBackend):
         tiles = plan.choose_tiles(inputs, out_dtype, self.sm_count)
         self.report(kernel.NAME, f"{tiles}{'' if routes is None else '; gathers its rows'}")
         out = kernel.gmm(
-            inputs,
-            tiles=tiles,
-            out_dtype=out_dtype,
-            activation=activation,
-            top_k=_top_k(routes),
+            inputs, tiles=tiles, out_dtype=out_dtype, activation=activation, top_k=_top_k(routes)
         )
         return ScaledRows(out.values[:, :width], out.scale) if isinstance(out, ScaledRows) else out[:, :width]
 
@@ -219,7 +222,7 @@ class HopperBackend(XlaBackend):
         from tpu_moe_kernels.hopper import scatter_scaled
 
         self.report(scatter_scaled.NAME)
-        options: dict[str, Any] = dict(out_dtype=jnp.dtype(out_dtype), sm_count=self.sm_count)
+        options: dict[str, Any] = {"out_dtype": jnp.dtype(out_dtype), "sm_count": self.sm_count}
         return scatter_scaled.scatter_scaled(x, rows, multipliers, out, **options)
 
     def add_rmsnorm(

@@ -10,7 +10,7 @@ from tpu_moe_kernels.hopper.launch import launch
 
 
 def nanoseconds_since(start: Array | None) -> Array:
-    """The clock, minus an earlier reading if there is one: int32[1]. The difference is right for up to two seconds."""
+    """The clock as int32[1], minus any earlier reading, which may be up to two seconds old."""
 
     def body(start_ref: Ref, out_ref: Ref) -> None:
         thread = lanes.thread_index()

@@ -1,7 +1,7 @@
 """Per-thread memory access and warp operations, which Pallas's whole-warpgroup model lacks.
 
 `load` and `store` skip any element whose index is out of bounds or negative, so an index of -1 is
-a mask. They compute addresses in 64 bits.
+a mask. They compute addresses in 64 bits. What they move with `streaming` is the first to leave L2.
 """
 
 import functools
@@ -58,10 +58,14 @@ def widest_vector(columns: int, *dtypes: Any) -> int:
     return math.gcd(columns, 16 // max(jnp.dtype(dtype).itemsize for dtype in dtypes))
 
 
-def block_position(minor_size: int, first: int = 0) -> tuple[Array, Array]:
-    """This block's (major, minor) place in a two-dimensional grid that starts at block `first`."""
-    block = lax.axis_index("block") - first
-    return lax.div(block, jnp.int32(minor_size)), lax.rem(block, jnp.int32(minor_size))
+def divide(number: Array, divisor: int) -> tuple[Array, Array]:
+    """`divmod` for a scalar that is not negative."""
+    return lax.div(number, jnp.int32(divisor)), lax.rem(number, jnp.int32(divisor))
+
+
+def block_position(minor_size: int) -> tuple[Array, Array]:
+    """This block's (major, minor) place in a two-dimensional grid."""
+    return divide(lax.axis_index("block"), minor_size)
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,7 @@ class RowChunks:
     def layout(self) -> Layout:
         return strided((THREADS * self.vector,), self.vector)
 
-    def columns(self, chunk: Array) -> Array:
+    def columns(self, chunk: Array | int) -> Array:
         size = THREADS * self.vector
         return chunk * size + iota((size,), 0, self.layout)
 
@@ -88,13 +92,13 @@ def _index_shape(index: Index) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*map(jnp.shape, index))
 
 
-def _in_bounds(shape: Sequence[int], index: Index) -> Array:
+def _in_bounds(shape: Sequence[int], index: Index) -> Any:
     return functools.reduce(
         jnp.logical_and, [(i >= 0) & (i < size) for i, size in zip(index, shape, strict=True)]
     )
 
 
-def _load_twin(ref: Ref, index: Index, layout: Layout, *, consecutive: bool = True) -> Array:
+def _load_twin(ref: Ref, index: Index, layout: Layout, **_: Any) -> Array:
     # Leading scalars index the ref, so that the race detector sees no read of other blocks' rows.
     leading = [jnp.clip(i, 0, size - 1) for i, size in zip(index, ref.shape, strict=True)]
     scalars = len(list(itertools.takewhile(lambda i: jnp.ndim(i) == 0, index)))
@@ -103,7 +107,9 @@ def _load_twin(ref: Ref, index: Index, layout: Layout, *, consecutive: bool = Tr
 
 
 @ptx.with_twin(_load_twin)
-def load(ref: Ref, index: Index, layout: Layout, *, consecutive: bool = True) -> Array:
+def load(
+    ref: Ref, index: Index, layout: Layout, *, consecutive: bool = True, streaming: bool = False
+) -> Array:
     """`ref[index]`, or zero out of bounds.
 
     With `consecutive`, each of the layout's vectors is one aligned run in memory, read at once.
@@ -120,7 +126,10 @@ def load(ref: Ref, index: Index, layout: Layout, *, consecutive: bool = True) ->
 
         def read(register: tuple[int, ...]) -> Value:
             run = min(vector, 16 // size) if consecutive else 1
-            loads = [_load_bytes(memref, indices, register, i, run * size) for i in range(0, vector, run)]
+            loads = [
+                _load_bytes(memref, indices, register, i, run * size, streaming)
+                for i in range(0, vector, run)
+            ]
             return ptx.vector_of(list(itertools.chain(*loads)))
 
         return ptx.from_registers(read, shape, layout, ref.dtype)
@@ -129,7 +138,7 @@ def load(ref: Ref, index: Index, layout: Layout, *, consecutive: bool = True) ->
 
 
 def _store_twin(
-    ref: Ref, index: Index, values: Array, layout: Layout, *, runs: bool = False, **_: Any
+    ref: Ref, index: Index, values: Array, layout: Layout, *, runs: bool = False, streaming: bool = False
 ) -> None:
     length = values.shape[-1] if runs else 1
     starts = [jnp.broadcast_to(i, values.shape).reshape(-1, length)[:, 0] for i in index]
@@ -152,7 +161,6 @@ def store(
     """`ref[index] = values`, where in bounds. Each of the layout's vectors is one aligned run in memory.
 
     `runs` tells the twin that so is each row of `values`, which saves it much time.
-    `streaming` stores are the first to leave L2.
     """
 
     @plgpu.inline_mgpu(arg_types=(ref_type(write=True), _index_types(index, layout), layout))
@@ -165,7 +173,7 @@ def store(
             if size == 1:  # PTX has no 8-bit registers
                 operands = [arith.extui(ptx.integer(16), operands[0])]
             fields = ",".join(f"${i + 2}" for i in range(count))
-            instruction = f"st.{_space(memref)}{'.cs' if streaming else ''}.{_suffix(size)}"
+            instruction = f"st.{_space(memref, streaming)}.{_suffix(size)}"
             ptx.emit(
                 f"@$1 {instruction} [$0], {{{fields}}};", *_locate(memref, indices, register, 0), *operands
             )
@@ -215,13 +223,19 @@ def _locate(memref: Value, indices: Sequence[Any], register: tuple[int, ...], po
 
 
 def _load_bytes(
-    memref: Value, indices: Sequence[Any], register: tuple[int, ...], position: int, size: int
+    memref: Value,
+    indices: Sequence[Any],
+    register: tuple[int, ...],
+    position: int,
+    size: int,
+    streaming: bool,
 ) -> list[Value]:
     word, count = _words(size)
     fields = [f"${i}" for i in range(count)]
     zeros = "".join(f"mov.b{max(word.width, 16)} {field}, 0; " for field in fields)
+    instruction = f"ld.{_space(memref, streaming)}.{_suffix(size)}"
     loaded = ptx.emit(
-        f"{zeros} @${count + 1} ld.{_space(memref)}.{_suffix(size)} {{{','.join(fields)}}}, [${count}];",
+        f"{zeros} @${count + 1} {instruction} {{{','.join(fields)}}}, [${count}];",
         *_locate(memref, indices, register, position),
         results=[ptx.integer(max(word.width, 16))] * count,
     )
@@ -237,8 +251,8 @@ def _suffix(size: int) -> str:
     return {1: "b8", 2: "b16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}[size]
 
 
-def _space(memref: Value) -> str:
-    return "shared" if mgpu.utils.is_smem_ref(memref) else "global"
+def _space(memref: Value, streaming: bool) -> str:
+    return "shared" if mgpu.utils.is_smem_ref(memref) else "global.cs" if streaming else "global"
 
 
 @ptx.with_twin(lambda: None)
@@ -283,7 +297,7 @@ def _warp_cumsum(x: Array) -> Array:
 
 
 def chunk_indices(length: int) -> list[Array]:
-    """Splits `range(length)` into a consecutive chunk for each thread: array j has each chunk's j-th index."""
+    """Cuts `range(length)` into a chunk for each thread. Array j has each chunk's j-th index."""
     chunk = pl.cdiv(length, THREADS)
     first = thread_index() * chunk
     return [first + j for j in range(chunk)]

@@ -33,7 +33,18 @@ SMALLEST_GROUP = 8
 
 # A slab's 64 columns by a slice's 128 rows, split into the axes that wgmma spreads over threads:
 # row = (half, word, pair, lane % 4, element) and column = (warp, upper, lane // 4).
-_TILE_AXES = dict(slice=-1, half=2, word=4, pair=2, quad=4, element=2, slab=-1, warp=4, upper=2, group=8)
+_TILE_AXES = {
+    "slice": -1,
+    "half": 2,
+    "word": 4,
+    "pair": 2,
+    "quad": 4,
+    "element": 2,
+    "slab": -1,
+    "warp": 4,
+    "upper": 2,
+    "group": 8,
+}
 _WORD_ORDER = ("slice", "slab", "half", "warp", "group", "quad", "word", "element", "pair", "upper")
 _TO_WORD_ORDER = tuple(list(_TILE_AXES).index(axis) for axis in _WORD_ORDER)
 
@@ -144,7 +155,7 @@ def _pack_bytes(codes: Array) -> Array:
 
 
 def _tile_shape(depth: int, columns: int) -> tuple[int, ...]:
-    return tuple((_TILE_AXES | dict(slice=depth // SLICE, slab=columns // SLAB)).values())
+    return tuple((_TILE_AXES | {"slice": depth // SLICE, "slab": columns // SLAB}).values())
 
 
 def _pack_nibbles(codes: Array) -> Array:
@@ -180,7 +191,7 @@ def _pack_scales(weight: Weight) -> dict[str, Any]:
         )
     else:
         scale, block_shape = resample(weight.scale, rows, 1), (rows, 1)
-    return dict(scale=scale, zero_point=zero_point, block_shape=block_shape)
+    return {"scale": scale, "zero_point": zero_point, "block_shape": block_shape}
 
 
 def unpack(weight: Weight) -> Weight:

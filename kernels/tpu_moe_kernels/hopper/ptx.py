@@ -84,6 +84,21 @@ def elementwise(text: str, x: Array, layout: Layout) -> Array:
     return run(x)
 
 
+@with_twin(lambda a, b, c, layout: (a.astype(np.float32) * b + c).astype(a.dtype))
+def multiply_add(a: Array, b: Array, c: Array, layout: Layout) -> Array:
+    """`a * b + c` with one rounding, which Pallas does not promise."""
+
+    @plgpu.inline_mgpu(
+        arg_types=(layout,) * 3, return_type=plgpu.ShapeDtypeStruct(a.shape, a.dtype, layout=layout)
+    )
+    def run(_: Any, *arrays: Any) -> Any:
+        return from_registers(
+            lambda i: llvm.intr_fma(*(x.registers[i] for x in arrays)), a.shape, layout, a.dtype
+        )
+
+    return run(a, b, c)
+
+
 def thread_in_warpgroup() -> Value:
     return arith.remui(mgpu.utils.thread_idx(), constant(128))
 

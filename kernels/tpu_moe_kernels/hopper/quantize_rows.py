@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from tpu_moe_kernels.hopper import lanes
-from tpu_moe_kernels.hopper.launch import launch
+from tpu_moe_kernels.hopper import lanes, ptx
 from tpu_moe_kernels.hopper.lanes import Ref
+from tpu_moe_kernels.hopper.launch import launch
 from tpu_moe_kernels.hopper.ptx import Layout
 from tpu_moe_kernels.operands import ROW_SCALE_WIDTH, ScaledRows
 from tpu_moe_kernels.xla.formats import FP8, FP8_MAX, SMALLEST_SCALE
@@ -35,7 +35,12 @@ def quantize_block(out: ScaledRows, block: Array, rows: Array, first_column: Arr
     magnitudes = lax.bitcast_convert_type(block, jnp.int32) & 0x7FFFFFFF
     largest = lax.bitcast_convert_type(magnitudes.max(axis=1), jnp.float32)
     scale = jnp.maximum(largest / FP8_MAX, SMALLEST_SCALE)
-    values = (block * lax.broadcast_in_dim(1 / scale, block.shape, (0,))).astype(FP8)
+    # A division in three instructions. It must be exact, as bfloat16 inputs often land on fp8's ties.
+    divisor, inverse = (lax.broadcast_in_dim(s, block.shape, (0,)) for s in (scale, 1 / scale))
+    estimate = block * inverse
+    values = ptx.multiply_add(
+        ptx.multiply_add(estimate, -divisor, block, layout), inverse, estimate, layout
+    ).astype(FP8)
     index = (lax.broadcast_in_dim(rows, block.shape, (0,)), first_column + lanes.iota(block.shape, 1, layout))
     lanes.store(out.values, index, values, layout, runs=True)
     lanes.store(out.scale, (rows, first_column >> 7), scale, layout.reduce(1))

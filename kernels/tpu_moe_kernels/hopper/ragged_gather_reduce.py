@@ -1,6 +1,6 @@
 """`out[t] = factor * sum(weights[t, j] * x[rows[t, j]] for j in range(K) if rows[t, j] >= 0)`.
 
-A block sums 16 bytes a thread for one token, with up to 16 rows in flight. Rows that are masked
+A block sums up to 16 bytes a thread for one token, with up to 16 rows in flight. Rows that are masked
 out are not read.
 """
 
@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from tpu_moe_kernels.hopper import lanes
 from tpu_moe_kernels.hopper.lanes import Ref
@@ -33,7 +32,9 @@ def ragged_gather_reduce(
     """`routes` is `(rows, weights)`. With None, each token has the next K rows, unweighted."""
     tokens, width = len(x) // top_k if routes is None else len(routes[0]), x.shape[1]
     batch = max(size for size in range(1, ROWS_IN_FLIGHT + 1) if top_k % size == 0)
-    chunks = lanes.RowChunks(width, lanes.widest_vector(width, x.dtype, out_dtype))
+    vector = lanes.widest_vector(width, x.dtype, out_dtype)
+    # With no indices to wait for, narrower blocks cost nothing and end more evenly.
+    chunks = lanes.RowChunks(width, min(vector, 2) if routes is None else vector)
 
     def body(x_ref: Ref, route_refs: tuple[Ref, Ref] | None, factor_ref: Ref, out_ref: Ref) -> None:
         token, chunk = lanes.block_position(chunks.count)

@@ -25,7 +25,7 @@ NO_SWIZZLE = 16
 
 
 def transforms(swizzle: int) -> tuple[Any, ...]:
-    return () if swizzle == NO_SWIZZLE else (plgpu.SwizzleTransform(swizzle),)
+    return () if swizzle == NO_SWIZZLE else (plgpu.SwizzleTransform(swizzle),)  # type: ignore[abstract]
 
 
 def _starts(index: Index) -> list[Array]:
@@ -35,14 +35,14 @@ def _starts(index: Index) -> list[Array]:
 def _window(memref: Value, index: Index, starts: Sequence[Any]) -> Value:
     offsets = [arith.index_castui(ir.IndexType.get(), ptx.element(start, ())) for start in starts]
     window = [
-        mgpu.ds(o, i.size) if isinstance(i, pl.Slice) else o for o, i in zip(offsets, index, strict=True)
+        mgpu.ds(o, int(i.size)) if isinstance(i, pl.Slice) else o for o, i in zip(offsets, index, strict=True)
     ]
     return mgpu.memref_slice(memref, tuple(window))
 
 
 @ptx.with_twin(lambda ref, index, layout, swizzle=NO_SWIZZLE: ref[index])
 def read(ref: Ref, index: Index, layout: Layout, swizzle: int = NO_SWIZZLE) -> Array:
-    shape = tuple(i.size for i in index if isinstance(i, pl.Slice))
+    shape = tuple(int(i.size) for i in index if isinstance(i, pl.Slice))
 
     @plgpu.inline_mgpu(
         arg_types=(ref_type(write=False, transforms=transforms(swizzle)), [ptx.SCALAR] * len(index)),

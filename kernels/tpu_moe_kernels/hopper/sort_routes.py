@@ -118,12 +118,12 @@ def sort_routes(ids: Array, expert_offset: Array | None, *, num_experts: int, sm
         out_type=tuple(jax.ShapeDtypeStruct((size,), jnp.int32) for size in (num_experts, routes, routes)),
         blocks=blocks,
         warpgroups=warpgroups,
-        scratch=dict(
-            in_all=plgpu.SMEM((warpgroups, 2, columns), jnp.int32),
-            in_span=plgpu.SMEM((WARPS, columns), jnp.int32),
-            warp_totals=plgpu.SMEM((WARPS,), jnp.int32),
-            counted=plgpu.Barrier(num_arrivals=warpgroups),
-        ),
+        scratch={
+            "in_all": plgpu.SMEM((warpgroups, 2, columns), jnp.int32),
+            "in_span": plgpu.SMEM((WARPS, columns), jnp.int32),
+            "warp_totals": plgpu.SMEM((WARPS,), jnp.int32),
+            "counted": plgpu.Barrier(num_arrivals=warpgroups),
+        },
     )
     return SortedRoutes(sizes, route_of_row, row_of_route.reshape(ids.shape))
 

@@ -29,8 +29,12 @@ STORE_BYTES = 256  # of each row at a time
 
 
 class Side(NamedTuple):
-    values: Array  # of whole slabs
+    values: Any  # an array of whole slabs; inside the kernel, its ref
     gather: Array | None = None  # row r is `values[gather[r] // top_k]`
+
+    @property
+    def suits_tma(self) -> bool:
+        return self.gather is None and self.values.shape[0] % 8 == 0
 
 
 class Tile(NamedTuple):
@@ -99,7 +103,7 @@ def weight_gradient(
         warpgroups=CONSUMERS + 1,
         scratch={
             "stages": [swizzled((STAGES, STEP, size), lhs.values.dtype) for size in TILE],
-            "ring": Ring.types(STAGES, sum(side.gather is None for side in (lhs, rhs)), CONSUMERS),
+            "ring": Ring.types(STAGES, lhs.suits_tma + rhs.suits_tma, CONSUMERS),
             "staging": swizzled((CONSUMERS, SLAB, STORE_BYTES // jnp.dtype(out_dtype).itemsize), out_dtype),
         },
     )
@@ -137,15 +141,18 @@ def _load_tile(
             plgpu.copy_gmem_to_smem(window, stage.at[slot], barrier)
 
         def by_rows() -> None:
-            async_gather.start_rows(side.values, rows_of(step), column, stage, slot, clear=True)
-            plgpu.barrier_arrive(barrier)
+            rows = rows_of(step)
+            if side.gather is not None:
+                rows = jnp.where(rows >= 0, lax.div(routes, jnp.int32(top_k)), -1)
+            async_gather.start_rows(side.values, rows, column, stage, slot, clear=True)
+            if side.suits_tma:
+                plgpu.barrier_arrive(barrier)  # in TMA's place
 
-        if side.gather is None:
+        if side.suits_tma:
             # Other groups' rows may hold NaN, so a step that has any is zeroed on both sides.
             lax.cond((first_row >= tile.start) & (first_row + STEP <= tile.end), by_tma, by_rows)
         else:
-            tokens = jnp.where(rows_of(step) >= 0, lax.div(routes, jnp.int32(top_k)), -1)
-            async_gather.start_rows(side.values, tokens, column, stage, slot, clear=True)
+            by_rows()
 
     def load_step(step: Array, state: tuple[Position, Any]) -> tuple[Position, Any]:
         position, routes = state

@@ -1,6 +1,6 @@
 """Turns packed codes into 16-bit floats in wgmma's register layout, exactly."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -87,10 +87,30 @@ def bytes_(codes_ref: Ref, half: int, dtype: Any) -> Array:
     return halves if dtype == jnp.float16 else halves.astype(jnp.float32).astype(dtype)
 
 
-def scale(values: Array, dtype: Any) -> Array:
-    if values.dtype == jnp.uint8:  # e8m0 is float32's exponent
-        values = lax.bitcast_convert_type(values.astype(jnp.uint32) << jnp.uint32(23), jnp.float32)
-    return values if values.dtype == dtype else values.astype(jnp.float32).astype(dtype)
+def scaled(codes: Array, scales: Callable[[Callable[[Array], Array]], Array], scale_dtype: Any) -> Array:
+    """The codes times their scales, rounded once. `scales(convert)` has each element's `convert(scale)`.
+
+    A scale is never rounded first: a weight's scales are often alike, so their errors would add up.
+    """
+    dtype = codes.dtype
+    if scale_dtype in (dtype, jnp.float8_e4m3fn) or (dtype, scale_dtype) == (jnp.bfloat16, jnp.uint8):
+        return codes * scales(lambda scale: _to_float32(scale).astype(dtype))
+    if dtype == jnp.float16:  # the scale may be too small for it, though the products are not
+        return (codes.astype(jnp.float32) * scales(_to_float32)).astype(dtype)
+
+    def upper(scale: Array) -> Array:
+        return _to_float32(scale).astype(dtype)
+
+    def lower(scale: Array) -> Array:
+        return (_to_float32(scale) - upper(scale).astype(jnp.float32)).astype(dtype)
+
+    return ptx.multiply_add(codes, scales(upper), codes * scales(lower), plgpu.Layout.WGMMA)
+
+
+def _to_float32(scale: Array) -> Array:
+    if scale.dtype == jnp.uint8:  # e8m0 is float32's exponent
+        return lax.bitcast_convert_type(scale.astype(jnp.uint32) << jnp.uint32(23), jnp.float32)
+    return scale.astype(jnp.float32)
 
 
 def integer(values: Array, offset: int, dtype: Any) -> Array:

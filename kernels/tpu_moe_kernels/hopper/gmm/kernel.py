@@ -33,7 +33,7 @@ from tpu_moe_kernels.hopper.launch import launch
 from tpu_moe_kernels.hopper.packing import SLAB, SLICE, round_up
 from tpu_moe_kernels.hopper.quantize_rows import scaled_rows_type
 from tpu_moe_kernels.hopper.ring import PRODUCER_REGISTERS, Position, Ring
-from tpu_moe_kernels.operands import Activation, Rows, ScaledRows, Weights
+from tpu_moe_kernels.operands import Activation, Rows, ScaledRows
 from tpu_moe_kernels.xla import FP8
 
 NAME = "hopper_gmm"
@@ -43,7 +43,7 @@ class Inputs(NamedTuple):
     """The matmul's arrays; inside the kernel, their refs. The rows of `lhs` are multiples of 16 bytes."""
 
     lhs: Rows
-    weights: Weights  # packed
+    weights: tuple[Any, ...]  # `Weights`, packed
     group_sizes: Array
     first_row: Array | None = None  # int32[1]
     row_scale: Array | None = None

@@ -71,7 +71,8 @@ def choose_tiles(inputs: kernel.Inputs, out_dtype: Any, sm_count: int) -> tiles.
     first = inputs.weights[0]
     stored: Any = first.parts if isinstance(first, Transposed) else inputs.weights
     bits = [jax.dtypes.itemsize_bits(packing.code_dtype(weight)) for weight in stored]
-    whole_steps = round_up(first.depth, SLICE) if min(bits) < 16 else None
+    # Past the end of 8-bit codes TMA finds the next expert, where for other weights it gives zeros.
+    whole_steps = round_up(first.depth, SLICE) if 8 in bits else None
     problem = tiles.Problem(
         rows=inputs.rows,
         groups=len(inputs.group_sizes),

@@ -57,7 +57,7 @@ class Tiles:
 
     def __str__(self) -> str:
         size = f"{'/'.join(map(str, self.heights))} rows × {self.columns} columns × {self.depth} deep"
-        return f"{size}, {self.stages} stages, {self.consumers} consumers"
+        return f"{size}, {self.stages} stages, {self.consumers + 1} warpgroups"
 
 
 @dataclass(frozen=True, kw_only=True)

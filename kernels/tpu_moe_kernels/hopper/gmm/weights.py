@@ -31,17 +31,18 @@ EACH_COLUMN = plgpu.Layout.WGMMA.reduce(1)
 
 
 def as_operand(weight: Any) -> Any:
-    """Merges a packed weight's expert axis with the next, as TMA takes five axes and tiling adds two."""
+    """A packed weight with its arrays in the shapes that the kernel indexes."""
     if isinstance(weight, Transposed):
         return Transposed(tuple(map(as_operand, weight.parts)))
-    fields: dict[str, Any] = {
-        "first_expert": None if weight.first_expert is None else weight.first_expert.reshape(1)
-    }
-    for name in ("values", "scale", "zero_point") if weight.scale is not None else ():
-        if (array := getattr(weight, name)) is not None:
-            array = lax.bitcast_convert_type(array, jnp.uint8) if array.dtype == jnp.float8_e8m0fnu else array
-            fields[name] = array.reshape(-1, *array.shape[2:])
-    return dataclasses.replace(weight, **fields)
+    values, scale = weight.values, weight.scale
+    if values.dtype.itemsize == 1:  # TMA takes five axes, and tiling adds two
+        values = lax.collapse(values, 0, 2)
+    if packing.scale_kind(weight) in ("slab", "channel"):
+        scale = lax.collapse(scale, 0, 2)
+    elif scale is not None and scale.dtype == jnp.float8_e8m0fnu:
+        scale = lax.bitcast_convert_type(scale, jnp.uint8)
+    first_expert = None if weight.first_expert is None else weight.first_expert.reshape(1)
+    return dataclasses.replace(weight, values=values, scale=scale, first_expert=first_expert)
 
 
 def reader_for(weight: Weight | Transposed, tiles: Tiles, stages: Any = None) -> "Reader":
@@ -199,21 +200,22 @@ class QuantizedReader(Reader):
         expert, column = _expert(weight, tile), weight.first_column + tile.first_column
         rows = pl.ds((column >> 6) * self._rows_per_slab, stages["values"].shape[2])
         if "slab_scale" in stages:
-            slabs, slab = weight.values.shape[1] // self._rows_per_slab, (column >> 6) + lanes.thread_index()
+            slabs, slab = weight.values.shape[-2] // self._rows_per_slab, (column >> 6) + lanes.thread_index()
             is_read = slab < jnp.minimum((column + self.tiles.columns) >> 6, slabs)
             scale_rows = jnp.where(is_read, expert * slabs + slab, -1)
 
         def load(step: Array, slot: Array, barrier: Ref) -> None:
-            slice_ = expert * pl.cdiv(weight.depth, SLICE) + step * slices
-            self._copy(weight.values.at[pl.ds(slice_, slices), rows], "values", slot, barrier)
+            if self._has_nibbles:
+                window = weight.values.at[expert, pl.ds(step * slices, slices), rows]
+            else:
+                window = weight.values.at[
+                    pl.ds(expert * pl.cdiv(weight.depth, SLICE) + step * slices, slices), rows
+                ]
+            self._copy(window, "values", slot, barrier)
             for name, array in self._group_arrays.items():
                 _, groups, columns = stages[name].shape
-                self._copy(
-                    array.at[pl.ds(slice_ * (groups // slices), groups), pl.ds(column, columns)],
-                    name,
-                    slot,
-                    barrier,
-                )
+                window = array.at[expert, pl.ds(step * groups, groups), pl.ds(column, columns)]
+                self._copy(window, name, slot, barrier)
             if "slab_scale" in stages:
                 async_gather.start_scales(weight.scale, scale_rows, step * slices, stages["slab_scale"], slot)
 
@@ -238,12 +240,14 @@ class QuantizedReader(Reader):
         if packing.scale_kind(self.weight) == "channel":
             return decoded
 
-        # A scale may be too small for float16, though its products are not.
-        working_dtype = dtype if dtype in (jnp.bfloat16, self.weight.scale.dtype) else jnp.float32
-        scale = self.slab_scale(slot, slab, slice_)
-        if scale is None:
-            scale = self._by_group("scale", *place, lambda scales: decoders.scale(scales, working_dtype))
-        return (decoded.astype(working_dtype) * scale.astype(working_dtype)).astype(dtype)
+        slab_scale = self.slab_scale(slot, slab, slice_)
+
+        def scales(convert: Callable[[Array], Array]) -> Array:
+            if slab_scale is None:
+                return self._by_group("scale", *place, convert)
+            return plgpu.layout_cast(jnp.broadcast_to(convert(slab_scale), decoded.shape), plgpu.Layout.WGMMA)
+
+        return decoders.scaled(decoded, scales, self.weight.scale.dtype)
 
     def codes(self, slot: Array, slab: Array, slice_: Array | int) -> Ref:
         """One slice of a slab of 8-bit codes, transposed and not scaled: `[64, 128]` in SMEM."""

@@ -1,7 +1,7 @@
 """Per-thread memory access and warp operations, which Pallas's whole-warpgroup model lacks.
 
 `load` and `store` skip any element whose index is out of bounds or negative, so an index of -1 is
-a mask. They compute addresses in 64 bits. What they move with `streaming` is the first to leave L2.
+a mask. They compute addresses in 64 bits.
 """
 
 import functools
@@ -98,7 +98,7 @@ def _in_bounds(shape: Sequence[int], index: Index) -> Any:
     )
 
 
-def _load_twin(ref: Ref, index: Index, layout: Layout, **_: Any) -> Array:
+def _load_twin(ref: Ref, index: Index, layout: Layout, *, consecutive: bool = True) -> Array:
     # Leading scalars index the ref, so that the race detector sees no read of other blocks' rows.
     leading = [jnp.clip(i, 0, size - 1) for i, size in zip(index, ref.shape, strict=True)]
     scalars = len(list(itertools.takewhile(lambda i: jnp.ndim(i) == 0, index)))
@@ -107,9 +107,7 @@ def _load_twin(ref: Ref, index: Index, layout: Layout, **_: Any) -> Array:
 
 
 @ptx.with_twin(_load_twin)
-def load(
-    ref: Ref, index: Index, layout: Layout, *, consecutive: bool = True, streaming: bool = False
-) -> Array:
+def load(ref: Ref, index: Index, layout: Layout, *, consecutive: bool = True) -> Array:
     """`ref[index]`, or zero out of bounds.
 
     With `consecutive`, each of the layout's vectors is one aligned run in memory, read at once.
@@ -126,10 +124,7 @@ def load(
 
         def read(register: tuple[int, ...]) -> Value:
             run = min(vector, 16 // size) if consecutive else 1
-            loads = [
-                _load_bytes(memref, indices, register, i, run * size, streaming)
-                for i in range(0, vector, run)
-            ]
+            loads = [_load_bytes(memref, indices, register, i, run * size) for i in range(0, vector, run)]
             return ptx.vector_of(list(itertools.chain(*loads)))
 
         return ptx.from_registers(read, shape, layout, ref.dtype)
@@ -161,6 +156,7 @@ def store(
     """`ref[index] = values`, where in bounds. Each of the layout's vectors is one aligned run in memory.
 
     `runs` tells the twin that so is each row of `values`, which saves it much time.
+    What is stored with `streaming` is the first to leave L2.
     """
 
     @plgpu.inline_mgpu(arg_types=(ref_type(write=True), _index_types(index, layout), layout))
@@ -223,17 +219,12 @@ def _locate(memref: Value, indices: Sequence[Any], register: tuple[int, ...], po
 
 
 def _load_bytes(
-    memref: Value,
-    indices: Sequence[Any],
-    register: tuple[int, ...],
-    position: int,
-    size: int,
-    streaming: bool,
+    memref: Value, indices: Sequence[Any], register: tuple[int, ...], position: int, size: int
 ) -> list[Value]:
     word, count = _words(size)
     fields = [f"${i}" for i in range(count)]
     zeros = "".join(f"mov.b{max(word.width, 16)} {field}, 0; " for field in fields)
-    instruction = f"ld.{_space(memref, streaming)}.{_suffix(size)}"
+    instruction = f"ld.{_space(memref)}.{_suffix(size)}"
     loaded = ptx.emit(
         f"{zeros} @${count + 1} {instruction} {{{','.join(fields)}}}, [${count}];",
         *_locate(memref, indices, register, position),
@@ -251,7 +242,7 @@ def _suffix(size: int) -> str:
     return {1: "b8", 2: "b16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}[size]
 
 
-def _space(memref: Value, streaming: bool) -> str:
+def _space(memref: Value, streaming: bool = False) -> str:
     return "shared" if mgpu.utils.is_smem_ref(memref) else "global.cs" if streaming else "global"
 
 

@@ -27,7 +27,6 @@ WRITERS = 3  # warpgroups
 IN_SMEM = 35  # chunks of up to 2 KiB that each holds there
 IN_REGISTERS = 12  # and how many more it holds as they were loaded
 MOST_ROWS_COUNTED = 2048  # at a time
-STREAM_IN, STREAM_OUT = True, False
 
 
 @functools.partial(jax.jit, static_argnames=("out_dtype", "sm_count"))
@@ -52,10 +51,7 @@ def scatter_scaled(
             return token, chunks.columns(chunk)
 
         def read(first_turn: Array, count: int) -> list[Array]:
-            return [
-                lanes.load(x_ref, place(first_turn + i), chunks.layout, streaming=STREAM_IN)
-                for i in range(count)
-            ]
+            return [lanes.load(x_ref, place(first_turn + i), chunks.layout) for i in range(count)]
 
         def write(turn: Array, values: Array) -> None:
             token, columns = place(turn)
@@ -67,7 +63,7 @@ def scatter_scaled(
                     1.0 if multipliers_ref is None else multipliers_ref[token, j],
                 )
                 scaled = saturate(values.astype(jnp.float32) * factor, out_dtype)
-                lanes.store(out_ref, (row, columns), scaled, chunks.layout, runs=True, streaming=STREAM_OUT)
+                lanes.store(out_ref, (row, columns), scaled, chunks.layout, runs=True, streaming=True)
 
         @pl.loop(0, phases * held, step=held)
         def _(start: Array) -> None:

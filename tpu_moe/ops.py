@@ -51,8 +51,7 @@ def ragged_gather(
 def _gather(backend: Backend, x: Array, indices: Array, start: Array, end: Array) -> Array:
     if x.size == 0 or indices.size == 0:
         return jnp.zeros((len(indices), x.shape[1]), x.dtype)
-    end = end.clip(0, len(indices))
-    return backend.gather(x, checks.as_int32(indices).clip(0, len(x) - 1), start.clip(0, end), end)
+    return backend.gather_clamped(x, checks.as_int32(indices), start, end)
 
 
 def ragged_gather_reduce(

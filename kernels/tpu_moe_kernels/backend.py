@@ -75,6 +75,11 @@ class Backend(ABC):
     def gather(self, x: Array, indices: Array, start: Array, end: Array) -> Array:
         """Row i is `x[indices[i]]` for `start <= i < end` (int32 scalars), and otherwise unspecified."""
 
+    def gather_clamped(self, x: Array, indices: Array, start: Array, end: Array) -> Array:
+        """`gather`, for indices and bounds that may be out of range."""
+        end = end.clip(0, len(indices))
+        return self.gather(x, indices.clip(0, len(x) - 1), start.clip(0, end), end)
+
     @abstractmethod
     def gather_reduce(self, x: Array, rows: Array, weights: Array, out_dtype: DTypeLike) -> Array:
         """Row t is the float32 sum of `weights[t, j] * x[rows[t, j]]` over the j with `rows[t, j] >= 0`.

@@ -104,6 +104,8 @@ class HopperBackend(XlaBackend):
         self.report(ragged_gather.NAME)
         return ragged_gather.ragged_gather(x, indices, start, end)
 
+    gather_clamped = gather  # the kernel clamps, which saves XLA's launches
+
     def gather_reduce(self, x: Array, rows: Array, weights: Array, out_dtype: DTypeLike) -> Array:
         return self._reduce(x, (rows, weights), top_k=rows.shape[1], out_dtype=jnp.dtype(out_dtype))
 

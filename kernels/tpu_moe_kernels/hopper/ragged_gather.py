@@ -1,4 +1,4 @@
-"""`out[i] = x[indices[i]]` for `start <= i < end`.
+"""`out[i] = x[indices[i]]` for `start <= i < end`, with the indices clamped to x's rows.
 
 A block copies 1 KiB of 16 rows, a row at a time for each warp. Blocks go down the rows before they
 go across, so the part of x that they read, often many times over, stays in L2.
@@ -38,7 +38,7 @@ def ragged_gather(x: Array, indices: Array, start: Array, end: Array) -> Array:
         def _() -> None:
             rows = first_row + lanes.iota((ROWS,), 0, layout.reduce(1))
             wanted = (rows >= start) & (rows < end)
-            sources = lanes.load(indices_ref, (rows,), layout.reduce(1))
+            sources = jnp.clip(lanes.load(indices_ref, (rows,), layout.reduce(1)), 0, len(x) - 1)
             sources, rows = (
                 lax.broadcast_in_dim(jnp.where(wanted, r, -1), shape, (0,)) for r in (sources, rows)
             )

@@ -18,10 +18,11 @@ from jax.sharding import AbstractDevice, AbstractMesh
 from jax.typing import DTypeLike
 
 from tpu_moe import checks
+from tpu_moe.gradients import sums
 from tpu_moe.transforms import NO_GRADIENT, Operation
 from tpu_moe_kernels.backend import Backend, Step
 from tpu_moe_kernels.operands import Weight
-from tpu_moe_kernels.xla import XlaBackend, vary_like
+from tpu_moe_kernels.xla import XlaBackend
 
 Result = TypeVar("Result")
 
@@ -228,7 +229,7 @@ def compiled(
                 run = Operation(name, run, gradient, positions, context)
             # Under shard_map, kernels then see operands that all vary over the same axes.
             with _naming_the_chip(backend, arrays):
-                return run(*vary_like(arrays, arrays))
+                return run(*sums.varied(arrays, arrays))
 
         call.__name__ = call.__qualname__ = name
         options = [p.name for p in parameters.values() if p.kind is p.KEYWORD_ONLY]

@@ -1,6 +1,8 @@
 """Gradients on eight CPU devices."""
 
+import collections
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -127,6 +129,61 @@ def test_weight_gradients_are_summed_over_the_token_shards_once():
     gradient = jax.grad(lambda experts: jnp.vdot(fused_moe_gmm(x, experts, routing, parallel=parallel), x))
     collectives = compiled_collectives(gradient, parallel.replicate(experts))
     assert collectives == [("all-reduce", "f32", experts.up.size)] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "explicit", "dtype", "chunk_tokens"),
+    [
+        pytest.param("dp_attention", False, "bfloat16", 8, marks=pytest.mark.versions),
+        ("dp", True, "float16", None),
+        ("ep", True, "bfloat16", 8),
+        pytest.param("tp", False, "bfloat16", None, marks=pytest.mark.slow),
+    ],
+)
+def test_gradients_are_summed_over_devices_in_float32(name, explicit, dtype, chunk_tokens):
+    """A CPU's collectives add in float32 whatever they are given, so this reads the program."""
+    parallel = spread(name, explicit, chunk_tokens=chunk_tokens)
+    x, experts, routing, shared = awkward_layer(9, dtype, 32, intermediate=16, num_experts=8)
+    shared = random_layer(9, dtype, 1, 24, 16, num_experts=1)[1], shared[1]
+
+    def loss(x, experts, shared):
+        return fused_moe_gmm(x, experts, routing, shared=shared, parallel=parallel, out_dtype="float32").sum()
+
+    with jax.set_mesh(parallel.mesh):
+        sums = summed_shapes(jax.grad(loss, (0, 1, 2)), x, experts, shared)
+    # Only one tensor shard has a gradient for down's bias, so that sum is exact.
+    assert sums["f32"] and set(sums["bf16"] + sums["f16"]) <= ({"8x24"} if name == "tp" else set())
+
+
+def test_gradients_are_summed_in_float32_inside_the_callers_own_shard_map():
+    x, experts, routing = random_layer(10, "bfloat16", 16)
+    specs = {"in_specs": (jax.P("d"), jax.P(), jax.P("d")), "out_specs": jax.P("d")}
+    layer = jax.shard_map(fused_moe_gmm, mesh=make_mesh({"d": 8}), **specs)
+    sums = summed_shapes(jax.grad(lambda experts: layer(x, experts, routing)[0, 0]), experts)
+    assert sums == {"f32": ["4x128x128"] * 3}
+
+
+def summed_shapes(function, *arguments):
+    """For each dtype, the shapes that the lowered program sums over devices."""
+    text, shapes = jax.jit(function).lower(*arguments).as_text(), collections.defaultdict(list)
+    pattern = r'"stablehlo\.(?:all_reduce|reduce_scatter)".*?\) -> tensor<([\dx]+)x(\w+)>'
+    for shape, dtype in re.findall(pattern, text, re.S):
+        shapes[dtype].append(shape)
+    return shapes
+
+
+def test_gradients_are_summed_over_chunks_in_float32():
+    parallel = tpu_moe.Parallel(make_mesh({"d": 1}), token_axis="d", chunk_tokens=2)
+    check(parallel, random_layer(11, "bfloat16", 256, 32, 32, num_experts=2, biases=True), "bfloat16")
+
+
+@pytest.mark.slow
+def test_float32_sums_cost_nothing_where_no_weight_is_trained():
+    x, experts, routing = random_layer(12, "bfloat16", 64, num_experts=64)
+    layer = functools.partial(fused_moe_gmm, parallel=spread("dp", chunk_tokens=2))
+    for function in (layer, jax.grad(lambda *arguments: layer(*arguments)[0, 0])):
+        memory = jax.jit(function).lower(x, experts, routing).compile().memory_analysis()
+        assert memory.temp_size_in_bytes < experts.up.nbytes
 
 
 def test_an_fp8_gather_is_refused():

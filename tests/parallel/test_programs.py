@@ -220,7 +220,7 @@ def test_chunks_bound_the_workspace():
 
 @pytest.mark.parametrize(
     ("dtype", "devices", "top_k", "travels_as"),
-    [("bfloat16", 256, 8, "bfloat16"), ("bfloat16", 16, 16, "float32"), ("float16", 2, 2, "float32")],
+    [("bfloat16", 256, 8, "bfloat16"), ("bfloat16", 16, 9, "float32"), ("float16", 2, 2, "float32")],
 )
 def test_explain_lists_the_collectives(dtype, devices, top_k, travels_as):
     mesh = AbstractMesh((devices,), ("e",), abstract_device=AbstractDevice("cpu", None, "cpu"))

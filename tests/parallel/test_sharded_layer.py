@@ -212,16 +212,29 @@ def test_float16_parts_may_exceed_float16():
     assert np.asarray(y)[0, 0] == 64
 
 
-def test_a_ring_that_rounds_each_bfloat16_addition_is_accurate_enough():
-    """A CPU's collectives add in float32, so this plays the part of one that does not."""
+@pytest.mark.parametrize(
+    ("format", "activation"),
+    [("fp8", "silu"), pytest.param("int4", "relu2", marks=slow)],
+)
+def test_a_ring_that_rounds_each_bfloat16_addition_is_accurate_enough(format, activation):
+    """A CPU's collectives add in float32, so this plays the part of one that does not, at its worst.
+
+    A TPU rounds the decoded weights too, and a large shared expert at the ring's start meets every addition.
+    """
     count = MOST_BFLOAT16_TERMS
-    x, experts, routing = random_layer(9, "bfloat16", 32, num_experts=count, top_k=count)
-    total = jnp.zeros_like(x)
-    for expert in range(count):
-        total += fused_moe_gmm(
-            x, experts, routing_of(np.where(routing.ids == expert, expert, -1), routing.weights)
+    x, experts, _ = random_layer(9, "bfloat16", 32, num_experts=count + 1, activation=activation)
+    routing = routing_of([range(count + 1)] * 32, [1.0] + [0.125] * count)
+    with tpu_moe.simulate("v7x"):
+        experts = experts.quantize(format)
+        shared, *parts = (
+            fused_moe_gmm(x, experts, routing_of([[expert]] * 32, weight), out_dtype=jnp.float32)
+            for expert, weight in enumerate(np.asarray(routing.weights[0]))
         )
-    assert_close(total, reference.fused_moe_gmm(x, experts, routing), "bfloat16")
+    total = shared
+    for part in parts:
+        total = (total + part.astype(jnp.bfloat16)).astype(jnp.bfloat16)
+    error = reference.relative_error(total, reference.fused_moe_gmm(x, experts, routing))
+    assert error <= 0.9 * reference.TOLERANCES["bfloat16"]
 
 
 def test_weights_on_the_input_and_an_expert_offset():

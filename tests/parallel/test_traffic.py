@@ -21,7 +21,7 @@ def test_where_gathering_stops_paying():
             n for n in (8, 16, 32, 64, 128, 256) if Deployment(n).sent() < Deployment(n).all_to_all(on_torus)
         ]
 
-    assert (gathering_wins(on_torus=False), gathering_wins(on_torus=True)) == ([8], [8, 16])
+    assert (gathering_wins(on_torus=False), gathering_wins(on_torus=True)) == ([8], [8])
 
 
 @pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -23,6 +23,7 @@ from jax.typing import DTypeLike
 
 from tpu_moe import backends, checks
 from tpu_moe.experts import Experts
+from tpu_moe.gradients import sums
 from tpu_moe.parallel import mesh
 from tpu_moe.parallel.mesh import Parallel
 from tpu_moe.parallel.placement import ShardedExperts, access
@@ -34,8 +35,8 @@ from tpu_moe_kernels.xla import dequantize_rows, vary_like
 if TYPE_CHECKING:
     from tpu_moe.routing import Routing
 
-MOST_BFLOAT16_TERMS = 12
-"""A collective that rounds each of its additions to bfloat16 stays within the layer's accuracy up to here."""
+MOST_BFLOAT16_TERMS = 8
+"""A collective that rounds each addition to bfloat16 leaves the layer's accuracy a margin up to here."""
 
 
 @jax.tree_util.register_dataclass
@@ -82,18 +83,21 @@ def layer_on_mesh(
     out_shape = (*parts, *x.shape[:-1], experts.hidden_size)
 
     def on_device(batch: _Batch, arrays: list[Experts]) -> Array:
-        own = [weight.own_shard(part) for weight, part in zip(weights, arrays, strict=True)]
-        # Marked once, so that their gradients are summed over the token shards once, not for each chunk.
-        own = vary_like(own, batch)
+        shards = [weight.own_shard(part) for weight, part in zip(weights, arrays, strict=True)]
+        every_axis = batch, mesh.shard_index(parallel.weight_axes)
+        own_shards = sums.for_many_uses(shards, every_axis, chunks)
+        batch = dataclasses.replace(batch, x=sums.varied(batch.x, every_axis))
         first_expert = (
             mesh.shard_index(parallel.expert_axes) * cut.shard_experts if parallel.expert_axes else None
         )
 
         def compute(batch: _Batch) -> Array:
+            own = own_shards()
             part = run_layer(batch.x, own[0], batch.routing, None, None, first_expert, out_dtype=part_dtype)
             return part if shared is None else _add_shared(run_layer, parallel, part, batch, own[1])
 
         def compute_whole(batch: _Batch) -> Array:
+            own = own_shards()
             return run_layer(
                 batch.x, own[0], batch.routing, own[1], batch.shared_gate, None, out_dtype=part_dtype
             )
@@ -193,7 +197,7 @@ def _gather(backend: Backend, parallel: Parallel, fp8_activations: bool, batch: 
         values, scale = rows.values, rows.scale
     backend.report("all_gather", f"tokens as {values.dtype}, and their routes, over {', '.join(axes)}")
 
-    values = lax.all_gather(values, axes, tiled=True)
+    values = sums.copied(lambda own: lax.all_gather(own, axes, tiled=True), values, parallel.size(axes))
     scale, routing, gate = _gather_as_words((scale, batch.routing, batch.shared_gate), axes)
     if scale is None:
         return _Batch(values, routing, gate)

@@ -107,7 +107,7 @@ def bytes_around_kernels(fn: Callable[..., Any], *args: Any, chip: str) -> int:
                 for operand, var in zip(operands, eqn.invars, strict=True):
                     store(operand, var)
                 results = list(map(stored, eqn.outvars))
-            elif name in ("jit", "custom_vjp_call", "custom_jvp_call"):
+            elif name in ("jit", "tpu_moe_call", "custom_vjp_call", "custom_jvp_call"):
                 results = walk(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], operands)
             elif name in ("reshape", "bitcast_convert_type", "new_ref", "get", "freeze"):
                 results = operands

@@ -31,6 +31,13 @@ def layer(x=X, weights=None, ids=IDS, **options):
     )
 
 
+def cast(weights, dtype, where=""):
+    def leaf(path, array):
+        return array.astype(dtype) if where in jax.tree_util.keystr(path) else array
+
+    return jax.tree.map_with_path(leaf, weights)
+
+
 def act_order():
     return Experts(UP, UP, Quantized(DOWN.astype(np.int8), ones(3, 2, 8), group_index=[1, 0, 1, 0]))
 
@@ -96,6 +103,9 @@ ERRORS = [
     ),
     (lambda: layer(weights=(UP, UP, DOWN)), r"experts is a tuple; pass tpu_moe.Experts"),
     (lambda: layer(weights=stack()), r"experts is a stack of 1 layers; pick one with experts.layer"),
+    (lambda: layer(weights=jax.tree.map(lambda a: a[0], experts())), r"experts is .*\[8, 4\].*same \[E\]"),
+    (lambda: layer(shared=cast(experts(), "float16", "output")), r"shared's down is float16\); cast them"),
+    (lambda: layer(weights=cast(act_order(), "float32")), r"values that were cast to float32; .*astype"),
     (lambda: layer(ids=IDS[:4]), r"routing.ids has shape \(4, 2\); .*\(5, 2\)"),
     (lambda: layer(ids=ones(5, 2)), r"routing.ids has dtype float32; pass integers"),
     (lambda: fused_moe_gmm(X, experts(), X), r"routing is a ndarray; pass tpu_moe.route"),

@@ -54,6 +54,13 @@ def test_a_stack_quantizes_as_its_layers_do():
     )
 
 
+def test_append_takes_each_sides_own_layer():
+    layers = [random_layer(seed, "float32", biases=True)[1] for seed in range(2)]
+    stack = jax.tree.map(lambda *arrays: jnp.stack(arrays), *layers)
+    for other in (stack.layer(1), layers[1]):
+        assert_same_weights(stack.layer(0).append(other), layers[0].append(layers[1]))
+
+
 def test_any_leaves_survive_a_tree_map_and_a_pickle():
     experts = random_layer(0, "float32", activation=activations.ClampedSwiglu(10))[1].quantize("int8")
     assert set(jax.tree.leaves(jax.tree.map(lambda _: "leaf", experts))) == {"leaf"}

@@ -193,6 +193,27 @@ def test_padding_skips_the_shared_expert(target):
 
 
 @pytest.mark.extra
+def test_a_mask_on_the_callers_own_routing_makes_padding(target):
+    x, experts, routing = random_layer(13, target.dtype)
+    valid = np.arange(12) < 9
+    masked = dataclasses.replace(routing, valid=valid)
+    dropped = routing_of(np.where(valid[:, None], routing.ids, -1), routing.weights)
+    y = target.run(fused_moe_gmm, x.at[9:].set(jnp.nan), experts, masked)
+    assert_close(y, reference.fused_moe_gmm(x, experts, dropped), target.dtype)
+    assert_close(y, reference.fused_moe_gmm(x, experts, masked), target.dtype)
+    np.testing.assert_array_equal(masked.token_counts(4), dropped.token_counts(4))
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_wide_integers_keep_their_high_bits(dtype):
+    x, experts, routing = random_layer(13, "float32")
+    far = dataclasses.replace(routing, ids=np.asarray(routing.ids, dtype) + 2**32)
+    assert not fused_moe_gmm(x, experts, far).any()
+    for offset in (2**32, dtype(2**32)):
+        assert not fused_moe_gmm(x, experts, routing, expert_offset=offset).any()
+
+
+@pytest.mark.extra
 def test_weights_on_the_input_leave_the_biases_alone(target):
     x, experts, routing = random_layer(14, target.dtype, biases=True)
     target.check(fused_moe_gmm, x, experts, dataclasses.replace(routing, on_input=True))

@@ -35,8 +35,11 @@ def floats(name: str, value: Any) -> Array:
 
 def integers(name: str, value: Any) -> Array:
     """An array of any integer dtype. Turn it into int32 with `as_int32`."""
-    if isinstance(value, np.ndarray) and value.dtype == np.int64:
-        value = value.clip(-INT32_MAX, INT32_MAX)  # JAX would drop the high bits
+    # JAX would drop the high bits, or refuse them.
+    if type(value) is int:
+        value = min(max(value, -INT32_MAX), INT32_MAX)
+    elif isinstance(value, np.ndarray | np.integer) and value.dtype in (np.int64, np.uint64):
+        value = value.clip(-INT32_MAX if value.dtype == np.int64 else 0, INT32_MAX)
     value = array(name, value)
     if not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{name} has dtype {value.dtype}; pass integers, such as {name}.astype(jnp.int32)")

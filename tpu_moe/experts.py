@@ -229,13 +229,15 @@ class Experts:
         as the routed ones then runs inside the same matmuls. It copies the weights, so call it once.
         """
         checks.instance("other", other, Experts, "pass tpu_moe.Experts")
-        first, second = (
-            updated(
-                experts._separated()._map_matrices(lambda matrix: matrix), quantized_from=self.quantized_from
-            )
-            for experts in (self, other)
-        )
-        axis = len(self.output.leading) - 1
+
+        def plain(experts: Experts) -> Experts:
+            *inputs, output = pick_layer(experts.projections, experts.layer_index)
+            experts = updated(experts, inputs=tuple(inputs), output=output, layer_index=None)
+            experts = experts._separated()._map_matrices(lambda matrix: matrix)
+            return updated(experts, quantized_from=self.quantized_from)
+
+        first, second = plain(self), plain(other)
+        axis = len(first.output.leading) - 1
 
         def form(experts: Experts) -> Any:
             leaves = jax.tree.leaves(experts.projections)
@@ -252,6 +254,21 @@ class Experts:
             lambda *a: jnp.concatenate(a, axis), first.projections, second.projections
         )
         return updated(first, inputs=tuple(inputs), output=output).pack()
+
+    def check_arrays(self, name: str) -> None:
+        """Repeats those of the constructor's checks that `jax.tree.map` easily gets around."""
+        leading = [projection.leading for projection in self.projections]
+        if len(set(leading)) > 1 or len(leading[0]) not in (1, 2):
+            raise ValueError(f"{name} is {self}; every weight must start with the same [E] or [layers, E]")
+        parts = ("w1", "w2") if self.fused else ("gate", "up", "down")[-len(self.projections) :]
+        _check_one_dtype({f"{name}'s {part}": p for part, p in zip(parts, self.projections, strict=True)})
+        for projection in self.projections:
+            matrix = projection.matrix
+            if isinstance(matrix, Quantized) and matrix.values.dtype not in quantization.VALUE_DTYPES:
+                raise TypeError(
+                    f"{name} has quantised values that were cast to {matrix.values.dtype}; "
+                    f"cast with {name}.astype(dtype), which leaves them alone, and not with jax.tree.map"
+                )
 
     def operands(self, backend: Backend) -> tuple[list[Operand], Activation, Operand]:
         """What the layer hands to a back end: gate and up, their activation, and down."""
@@ -281,12 +298,16 @@ def _shape(projection: Projection) -> tuple[int, ...]:
     return (*projection.leading, projection.depth, projection.width)
 
 
-def _fields(named: dict[str, Projection], activation: str | Activation, *, fused: bool) -> dict[str, Any]:
-    """The fields of `Experts`, from the input projections followed by the output's."""
+def _check_one_dtype(named: dict[str, Projection]) -> None:
     dtypes = {name: p.float_dtype for name, p in named.items() if p.float_dtype is not None}
     if len(set(dtypes.values())) > 1:
         found = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
         raise TypeError(f"the weights differ in dtype ({found}); cast them to one")
+
+
+def _fields(named: dict[str, Projection], activation: str | Activation, *, fused: bool) -> dict[str, Any]:
+    """The fields of `Experts`, from the input projections followed by the output's."""
+    _check_one_dtype(named)
     *inputs, output = named.values()
     activations.resolve(activation, gated=fused or len(inputs) == 2)
     return {

@@ -131,7 +131,7 @@ def _routed(
 ) -> Array:
     if routing.ids.size == 0:
         return jnp.zeros((_count(tokens), experts.hidden_size), out_dtype)
-    ids = checks.as_int32(routing.ids).reshape(_count(tokens), -1)
+    ids = routing.live_ids().reshape(_count(tokens), -1)
     weights = routing.weights.astype(jnp.float32).reshape(ids.shape)
     inputs, activation, down = experts.operands(backend)
     hidden_dtype, row_dtype = _intermediate_dtypes(tokens, dtype)
@@ -245,6 +245,7 @@ def _check_experts(name: str, experts: AnyExperts, x: Array, fp8_activations: bo
             raise ValueError(f"{name} is placed on a mesh, but parallel is None; pass the same Parallel")
         experts = experts.shards
     checks.instance(name, experts, Experts, "pass tpu_moe.Experts(gate, up, down)")
+    experts.check_arrays(name)
     if (experts.num_layers is None) != (experts.layer_index is None):
         raise ValueError(f"{name} is a stack of {experts.num_layers} layers; pick one with {name}.layer(i)")
     checks.shape("x", x, (*x.shape[:-1], experts.inputs[0].depth), meaning=f"[T, H] with the H of {name}")

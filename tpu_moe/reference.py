@@ -160,6 +160,8 @@ def fused_moe_gmm(
     ids = np.asarray(routing.ids).astype(np.int64).reshape(len(x), np.shape(routing.ids)[-1])
     ids -= 0 if expert_offset is None else np.asarray(expert_offset).item()
     weights = _floats(routing.weights).reshape(ids.shape)
+    real = np.ones(len(x), bool) if routing.valid is None else np.ravel(routing.valid)
+    ids[~real] = -1
 
     y = np.zeros_like(x)
     routed = _expert_function(experts, activation_dtype is not None)
@@ -171,7 +173,6 @@ def fused_moe_gmm(
 
     if shared is not None:
         shared, gate = shared if isinstance(shared, tuple) else (shared, np.ones(len(x)))
-        real = np.arange(len(x)) if routing.valid is None else np.flatnonzero(routing.valid)
         visit = _expert_function(shared, activation_dtype is not None)
         for expert in range(shared.num_experts):
             y[real] += _floats(gate).reshape(-1, 1)[real] * visit(expert, x[real], 1)

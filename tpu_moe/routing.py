@@ -27,7 +27,7 @@ class Routing:
         ids: int32 `[T, K]`. An id outside `[0, E)` contributes nothing.
         weights: float32 `[T, K]`.
         on_input: Whether the weights multiply the experts' input, as in Llama 4, and not their output.
-        valid: The `[T]` mask that `route` was given. It keeps padding out of the shared experts too.
+        valid: `[T]` mask of the real tokens. The others visit no expert, routed or shared, and give zeros.
     """
 
     ids: Array
@@ -44,10 +44,15 @@ class Routing:
         checks.shape("routing.weights", weights, ids.shape, meaning="one weight for each id")
         return Routing(ids, weights, bool(self.on_input), _token_mask("routing.valid", self.valid, ids))
 
+    def live_ids(self) -> Array:
+        """A checked routing's ids as int32, with -1 for padding tokens."""
+        ids = checks.as_int32(self.ids)
+        return ids if self.valid is None else jnp.where(self.valid.reshape(*ids.shape[:-1], 1), ids, -1)
+
     def token_counts(self, num_experts: int) -> Array:
         """How many routes each expert receives, as int32 `[num_experts]`."""
         counts = jnp.zeros(checks.count("num_experts", num_experts), jnp.int32)
-        return counts.at[checks.as_int32(self.checked().ids)].add(1, mode="drop", wrap_negative_indices=False)
+        return counts.at[self.checked().live_ids()].add(1, mode="drop", wrap_negative_indices=False)
 
     def remap(self, expert_map: ArrayLike) -> "Routing":
         """With each id replaced by the place that holds its expert.

@@ -24,7 +24,7 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import DTypeLike
 
-from tpu_moe import activations, checks, float16
+from tpu_moe import activations, float16
 from tpu_moe.experts import Experts
 from tpu_moe.gradients import weights
 from tpu_moe.pytree import updated
@@ -104,7 +104,7 @@ def _branches(
         return {}
     x, branches = x.reshape(-1, x.shape[-1]), {}
     if routing.ids.size:
-        ids = checks.as_int32(routing.ids).reshape(len(x), -1)
+        ids = routing.live_ids().reshape(len(x), -1)
         route_weights = routing.weights.astype(jnp.float32).reshape(ids.shape)
         branches["routed"] = _Branch(backend, x, experts, ids, route_weights, routing.on_input, expert_offset)
     if shared is not None:

@@ -160,6 +160,17 @@ def _device(arguments: Any) -> Any:
     return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
 
 
+@contextmanager
+def _tracing(backend: Backend, arrays: Any) -> Iterator[None]:
+    """What an operation is traced inside. A caller's strict promotion rules are meant for their own code."""
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        _naming_the_chip(backend, arrays),
+    ):
+        yield
+
+
 def _naming_the_chip(backend: Backend, arrays: Any) -> AbstractContextManager[Any]:
     """Pallas looks for the TPU in the context's mesh and in the default device, but not in the arguments."""
     device = _device(arrays)
@@ -225,10 +236,10 @@ def compiled(
                 gradient = (
                     NO_GRADIENT if own_rule is None else functools.partial(own_rule, backend, **options)
                 )
-                context = functools.partial(_naming_the_chip, backend)
+                context = functools.partial(_tracing, backend)
                 run = Operation(name, run, gradient, positions, context)
             # Under shard_map, kernels then see operands that all vary over the same axes.
-            with _naming_the_chip(backend, arrays):
+            with _tracing(backend, arrays):
                 return run(*sums.varied(arrays, arrays))
 
         call.__name__ = call.__qualname__ = name

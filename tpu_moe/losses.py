@@ -33,7 +33,7 @@ def load_balancing_loss(logits: ArrayLike, routing: Routing, *, score: str = "so
 
     # Padding may hold NaN, which a mask after the softmax would let into the gradient.
     scores = jax.nn.softmax(LOG_SCORES[score](jnp.where(valid, logits.astype(jnp.float32), 0.0)))
-    is_chosen = checks.as_int32(routing.ids)[..., None] == jnp.arange(num_experts, dtype=jnp.int32)
+    is_chosen = jax.nn.one_hot(checks.as_int32(routing.ids), num_experts, dtype=jnp.bool_)
 
     def shares(amounts: Array) -> Array:
         totals = jnp.where(valid, amounts, 0).sum(axis=tuple(range(len(tokens)))).astype(jnp.float32)

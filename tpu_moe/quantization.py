@@ -279,7 +279,9 @@ def _round_to_nearest(weight: Array, format: str, block: tuple[int, int], asymme
         dtype = jnp.dtype(f"u{format}")
         lowest, highest = blocks.min(axis=(-3, -1), initial=0.0), blocks.max(axis=(-3, -1), initial=0.0)
         scale = step(highest - lowest, jnp.iinfo(dtype).max)
-        zero_point = jnp.round(-lowest / scale).clip(0, jnp.iinfo(dtype).max).astype(dtype)
+        zero_point = (
+            jnp.round(-lowest / scale.astype(jnp.float32)).clip(0, jnp.iinfo(dtype).max).astype(dtype)
+        )
     else:
         dtype = jnp.dtype(format)
         scale = step(largest, jnp.iinfo(dtype).max)

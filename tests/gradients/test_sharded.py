@@ -1,6 +1,7 @@
 """Gradients on eight CPU devices."""
 
 import collections
+import contextlib
 import functools
 import re
 
@@ -85,6 +86,47 @@ def test_a_step_on_placed_experts_is_the_same_step():
         functools.partial(fused_moe_gmm, parallel=parallel), tpu_moe.place(experts, parallel)
     )
     dense.assert_trees_close(actual, after_a_step(dense.layer, experts), "float32")
+
+
+@pytest.mark.parametrize("explicit", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_placed_master_weights_are_cast_where_they_are(explicit):
+    parallel = spread("ep_tp", explicit)
+    experts = random_layer(3, "bfloat16", 16, 24, 19, num_experts=5, biases=True)[1]
+    masters = tpu_moe.place(experts.astype("float32"), parallel)
+    jax.tree.map(np.testing.assert_array_equal, masters.astype("bfloat16"), tpu_moe.place(experts, parallel))
+    assert compiled_collectives(lambda masters: masters.astype("bfloat16"), masters) == []
+
+
+def test_padding_that_only_the_mask_marks_reaches_no_gradient():
+    x, experts, routing = random_layer(4, "float32", 16, 8, 8)
+    valid = np.arange(16) < 9
+    masked = tpu_moe.Routing(routing.ids, routing.weights, valid=valid)
+    dropped = tpu_moe.Routing(np.where(valid[:, None], routing.ids, -1), routing.weights, valid=valid)
+    layer, dy = functools.partial(fused_moe_gmm, parallel=spread("dp")), dense.cotangent_like(x)
+    actual = dense.pulled_back(layer, (x.at[9:].set(jnp.nan), experts, masked), dy)
+    dense.assert_trees_close(actual, dense.expected(dense.layer, (x, experts, dropped), dy), "float32")
+
+
+@pytest.mark.parametrize("chip", [None, pytest.param("v7x", marks=pytest.mark.slow)])
+def test_a_model_may_train_under_strict_promotion_rules(chip):
+    x, experts, _, shared = awkward_layer(5, "bfloat16", 16, 128)
+    parallel, logits = spread("dp_attention_tp"), np.ones((16, 11), jnp.bfloat16)
+
+    def loss(x, experts, shared, logits):
+        routing = tpu_moe.route(logits, 2, bias=logits[0], groups=(11, 4), parallel=parallel)
+        y = fused_moe_gmm(x, experts, routing, shared=shared, parallel=parallel)
+        normed = tpu_moe.fused_add_rmsnorm(y, x, x[0])[0]
+        return normed.sum(dtype=jnp.float32) + tpu_moe.load_balancing_loss(logits, routing)
+
+    arguments = x, experts, shared, logits
+    with (
+        tpu_moe.simulate(chip) if chip else contextlib.nullcontext(),
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+    ):
+        gradients = jax.jit(jax.grad(loss, range(4))).lower(*arguments).out_info
+        jax.eval_shape(lambda experts: experts.quantize("int4", zero_point=True), experts)
+    assert [a.shape for a in jax.tree.leaves(gradients)] == [a.shape for a in jax.tree.leaves(arguments)]
 
 
 @pytest.mark.versions

@@ -84,6 +84,10 @@ class ShardedExperts:
         """The size of all the shards, with their padding."""
         return self.shards.nbytes
 
+    def astype(self, dtype: DTypeLike) -> "ShardedExperts":
+        """With the float weights in `dtype`, as `Experts.astype`."""
+        return dataclasses.replace(self, shards=self.shards.astype(dtype))
+
     def layer(self, index: ArrayLike) -> "ShardedExperts":
         """One layer of a stack, as `Experts.layer`."""
         return dataclasses.replace(self, shards=self.shards.layer(index))

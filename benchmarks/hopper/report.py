@@ -1,0 +1,177 @@
+"""Rewrites the tables and the chart of `docs/hopper.md` from the files in `results/`.
+
+python -m benchmarks.hopper.report
+"""
+
+import json
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from benchmarks.hopper.cases import MODELS, RESULTS, TOKENS
+from benchmarks.hopper.layer import recorded_peers
+
+PAGE = RESULTS.parents[2] / "docs" / "hopper.md"
+CHART = PAGE.with_suffix(".svg")
+FORMATS = ("bf16", "fp8", "int4")
+
+Result = dict[str, Any]
+
+
+def load(name: str) -> list[Result]:
+    return json.loads((RESULTS / f"{name}.json").read_text())["results"]
+
+
+def layer_results() -> list[Result]:
+    """Ours, each with the peers' figures for its case."""
+
+    def case(result: Result) -> tuple[str, str, int, int]:
+        return result["model"], result["weights"], result["shards"], result["tokens"]
+
+    sglang, earlier = {case(result): result for result in load("sglang_layer")}, recorded_peers()
+    return [
+        ours
+        | {"sglang": sglang[case(ours)], "speed_up": sglang[case(ours)]["us"] / ours["us"]}
+        | earlier_figures(earlier[case(ours)])
+        for ours in load("layer")
+    ]
+
+
+def earlier_figures(row: dict[str, str]) -> Result:
+    return {"earlier_sglang_us": float(row["sglang_swept_us"]), "tokamax_us": row["tokamax_swept_us"]}
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]], labels: int = 1) -> str:
+    """The first `labels` columns are text, and the others figures."""
+    alignment = ["---"] * labels + ["--:"] * (len(header) - labels)
+    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in (header, alignment, *rows))
+
+
+def speed_up(theirs: float, ours: float) -> str:
+    return f"**{theirs / ours:.3f}**" if ours > theirs else f"{theirs / ours:.2f}"
+
+
+def model_name(result: Result) -> str:
+    return result["model"] + (f", 1 shard of {result['shards']}" if result["shards"] > 1 else "")
+
+
+def summary_table() -> str:
+    results = layer_results()
+
+    def cell(weights: str, tokens: int) -> str:
+        cases = [r for r in results if (r["weights"], r["tokens"], r["shards"]) == (weights, tokens, 1)]
+        same_card = statistics.geometric_mean(r["speed_up"] for r in cases)
+        earlier = statistics.geometric_mean(r["earlier_sglang_us"] / r["us"] for r in cases)
+        return f"{same_card:.2f} ({earlier:.2f})"
+
+    return table(["Tokens", *FORMATS], ([t, *(cell(weights, t) for weights in FORMATS)] for t in TOKENS), 0)
+
+
+def layer_table() -> str:
+    header = (
+        "Weights",
+        "Model",
+        "Tokens",
+        "Ours",
+        "Floor",
+        "SGLang",
+        "Speed-up",
+        "SGLang, earlier",
+        "Speed-up",
+    )
+    rows = (
+        (
+            *(r["weights"], model_name(r), r["tokens"], r["us"], r["floor_us"]),
+            *(round(r["sglang"]["us"], 1), speed_up(r["sglang"]["us"], r["us"])),
+            *(r["earlier_sglang_us"], speed_up(r["earlier_sglang_us"], r["us"])),
+            *(r["tokamax_us"], f"{r['workspace_mib']} / {r['sglang']['workspace_mib']}"),
+        )
+        for r in layer_results()
+    )
+    return table([*header, "tokamax, earlier", "MiB, ours / SGLang"], rows, 2)
+
+
+def wide_table() -> str:
+    rows = (
+        (r["model"], r["weights"], r["routing"], r["tokens"], r["us"])
+        + ((r["floor_us"], f"{r['us'] / r['floor_us']:.2f}") if has_floor(r) else ("", ""))
+        for r in load("wide")
+    )
+    return table(["Model", "Weights", "Routing", "Tokens", "Ours", "Floor", "Ours / floor"], rows, 3)
+
+
+def has_floor(result: Result) -> bool:
+    """The floor counts the experts that uniform routing would visit, which is too many for skewed ones."""
+    return result["routing"] in ("uniform", "grouped")
+
+
+def ops_table() -> str:
+    sglang = {(r["operation"], r["tokens"]): r["us"] for r in load("sglang_ops")}
+    rows = (
+        (
+            *(r["operation"], r["tokens"], r["us"], f"{r['bandwidth_share']:.0%}"),
+            *(r["xla_us"], speed_up(r["xla_us"], r["us"]), sglang.get((r["operation"], r["tokens"]), "")),
+        )
+        for r in sorted(load("ops"), key=lambda r: r["operation"])
+    )
+    return table(["Operation", "Tokens", "Ours", "Of 3.2 TB/s", "XLA", "Speed-up", "SGLang"], rows)
+
+
+def gradients_table() -> str:
+    ours, theirs = ([r for r in load("gradients") if r["library"] == name] for name in ("tpu_moe", "tokamax"))
+    rows = (
+        (
+            a["case"],
+            a["tokens"],
+            a["ms"],
+            a["tflops"],
+            b["ms"],
+            speed_up(b["ms"], a["ms"]),
+            a["mib"],
+            b["mib"],
+        )
+        for a, b in zip(ours, theirs, strict=True)
+    )
+    return table(["Shape", "Tokens", "ms", "TFLOP/s", "tokamax, ms", "Speed-up", "MiB", "tokamax, MiB"], rows)
+
+
+TABLES = {
+    "summary": summary_table,
+    "layer": layer_table,
+    "wide": wide_table,
+    "ops": ops_table,
+    "gradients": gradients_table,
+}
+
+
+def with_tables(page: str) -> str:
+    """Puts each table after the comment `<!-- table: NAME -->`, in place of the one that is there."""
+    return re.sub(r"(<!-- table: (\w+) -->\n)(\|.*\n)*", lambda found: found[1] + TABLES[found[2]](), page)
+
+
+def draw_chart() -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    results, figure = layer_results(), Figure(figsize=(10, 3.4), layout="constrained")
+    panels = figure.subplots(1, len(FORMATS), sharey=True)
+    for panel, weights in zip(panels, FORMATS, strict=True):
+        for model, shards in [*((model, 1) for model in MODELS), (MODELS[1], 8)]:
+            line = [r for r in results if (r["model"], r["weights"], r["shards"]) == (model, weights, shards)]
+            if line:
+                points = [TOKENS.index(r["tokens"]) for r in line], [r["speed_up"] for r in line]
+                panel.plot(*points, marker="o", label=model_name(line[0]))
+        panel.axhline(1, color="black", linewidth=0.8)
+        panel.set_xticks(range(len(TOKENS)), map(str, TOKENS))
+        panel.set(title=weights, xlabel="Tokens")
+    panels[0].set_ylabel("Speed-up over SGLang, same H100")
+    panels[0].legend(fontsize="small", frameon=False)
+    # The same results then give the same file.
+    with matplotlib.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):
+        figure.savefig(CHART, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    PAGE.write_text(with_tables(PAGE.read_text()))
+    draw_chart()

@@ -240,10 +240,17 @@ def test_vmap_on_xla():
     assert_close(ys, reference.fused_moe_gmm(xs, experts, routings), "float32")
 
 
+@pytest.fixture
+def x64_in_every_thread():
+    """`jax.enable_x64` would not reach the threads of JAX's GPU interpreter."""
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
 @pytest.mark.versions
-def test_with_64_bit_types_enabled(target):
-    with jax.enable_x64(True):
-        x, experts, routing = random_layer(18, target.dtype)
-        ids = np.asarray(routing.ids).astype(np.int64)
-        ids[0] += 2**32
-        target.check(fused_moe_gmm, x, experts, tpu_moe.Routing(jnp.asarray(ids), routing.weights))
+def test_with_64_bit_types_enabled(target, x64_in_every_thread):
+    x, experts, routing = random_layer(18, target.dtype)
+    ids = np.asarray(routing.ids).astype(np.int64)
+    ids[0] += 2**32
+    target.check(fused_moe_gmm, x, experts, tpu_moe.Routing(jnp.asarray(ids), routing.weights))

@@ -34,7 +34,9 @@ def _tile_costs(plan: ReducePlan, rows: Array) -> Array:
     """Roughly in instructions."""
     vectors = plan.width // plan.chip.lanes
     counts = (routes.by_tile(rows, -1) >= 0).sum(axis=2, dtype=jnp.int32)
-    adding_or_clearing = jnp.where(counts > 0, counts * (7 * vectors + 25), 2 * vectors)
+    # A token's first route only stores. The later ones load and add too.
+    adding = counts * (7 * vectors + 25) + (counts - 1) * 2 * vectors
+    adding_or_clearing = jnp.where(counts > 0, adding, 2 * vectors)
     return (adding_or_clearing + (3 * vectors + 15)).sum(axis=1) + routes.listing_cost(plan.chip, plan.top_k)
 
 

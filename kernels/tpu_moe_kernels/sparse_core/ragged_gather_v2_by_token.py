@@ -103,10 +103,15 @@ def _body(
     first_cell, end_cell = sub.load_range(shares, subcore, scratch.share, lanes)
     scratch.in_flight[0] = scratch.in_flight[1] = jnp.int32(0)
 
+    # Only a constant index into a vector subcore's SMEM is known to work on a chip.
+    def add_in_flight(half: Index, count: Index) -> None:
+        for each in range(2):
+            scratch.in_flight[each] += jnp.where(half == each, count, 0)
+
     def free(half: Index) -> None:
-        ends = scratch.ring.at[0, :words], out.at[0, :words]
-        sub.wait_for(scratch.in_flight[half], *ends, scratch.sent.at[half])
-        scratch.in_flight[half] = jnp.int32(0)
+        count = jnp.where(half == 0, scratch.in_flight[0], scratch.in_flight[1])
+        sub.wait_for(count, scratch.ring.at[0, :words], out.at[0, :words], scratch.sent.at[half])
+        add_in_flight(half, -count)
 
     @routes.for_each_batch(first_cell, end_cell, rows.shape[0] // (TILE_TOKENS * plan.top_k), plan.batch)
     def _(block: Index, first_tile: Index, end_tile: Index) -> None:
@@ -131,7 +136,7 @@ def _body(
                 jnp.where(source == 0, 0, previous_end),
                 sub.splat(scratch.route_ends, source, lanes)[0],
             )
-            scratch.in_flight[half] += end - first
+            add_in_flight(half, end - first)
 
             # Wait once a vector, and late: on JAX 0.12.2 a wait for a write waits for every DMA in flight.
             pl.when(slot & (lanes - 1) == lanes - 1)(lambda: free(1 - half))

@@ -168,7 +168,7 @@ class TokenSums:
                     if is_first:
                         scratch.sums[(*place, columns)] = value * weight
                     else:
-                        plsc.addupdate(scratch.sums.at[(*place, columns)], value * weight)
+                        scratch.sums[(*place, columns)] += value * weight
 
         is_new = token != scratch.newest[0]
         self._advance(token)

@@ -49,6 +49,9 @@ def stored_columns(columns: int) -> int:
 def pad_to(array: Array, shape: tuple[int, ...], fill: int = 0) -> Array:
     if array.shape == shape:
         return array
+    if array.dtype == jnp.bfloat16 and fill == 0:
+        # XLA may pad bfloat16 by way of float32, which changes a NaN's bits.
+        return pad_to(array.view(jnp.int16), shape).view(array.dtype)
     ends = [(0, target - size, 0) for target, size in zip(shape, array.shape, strict=True)]
     return lax.pad(array, jnp.array(fill, array.dtype), ends)
 

@@ -25,7 +25,7 @@ from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 from tpu_moe.shapes import LayerShape
 from tpu_moe_kernels.operands import Weight
 from tpu_moe_kernels.simulator.chips import ALL_CHIPS, find_chip
-from tpu_moe_kernels.tensor_core.chip import bits, round_up
+from tpu_moe_kernels.sizes import bits, round_up
 from tpu_moe_kernels.tensor_core.gmm import gmm, plan_gmm
 
 CONFIGS = Path(__file__).resolve().parents[1] / "configs"

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from tpu_moe_kernels.hopper import lanes
 from tpu_moe_kernels.hopper.lanes import Ref
 from tpu_moe_kernels.hopper.launch import launch
-from tpu_moe_kernels.hopper.packing import round_up
+from tpu_moe_kernels.sizes import round_up
 
 NAME = "hopper_add_rmsnorm"
 

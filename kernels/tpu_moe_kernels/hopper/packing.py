@@ -25,6 +25,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tpu_moe_kernels.operands import Weight
+from tpu_moe_kernels.sizes import bits, pad_to, round_up
 
 SLAB = 64
 SLICE = 128
@@ -47,20 +48,6 @@ _TILE_AXES = {
 }
 _WORD_ORDER = ("slice", "slab", "half", "warp", "group", "quad", "word", "element", "pair", "upper")
 _TO_WORD_ORDER = tuple(list(_TILE_AXES).index(axis) for axis in _WORD_ORDER)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
-def pad_to(x: Array, *sizes: int) -> Array:
-    """Pads the last axes with zeros, up to `sizes`."""
-    target = (*x.shape[: x.ndim - len(sizes)], *sizes)
-    if target == x.shape:
-        return x
-    return lax.pad(
-        x, jnp.zeros((), x.dtype), [(0, size - old, 0) for old, size in zip(x.shape, target, strict=True)]
-    )
 
 
 def code_dtype(weight: Weight) -> Any:
@@ -121,7 +108,7 @@ def _pack(weight: Weight) -> Weight:
         return dataclasses.replace(moved, values=values, layout=f"hopper:{values.dtype}")
 
     # An expert at a time, so that the temporaries stay small.
-    pack_codes = _pack_nibbles if _bits(weight.values.dtype) == 4 else _pack_bytes
+    pack_codes = _pack_nibbles if bits(weight.values.dtype) == 4 else _pack_bytes
     depth = round_up(weight.depth, SLICE)
     values = lax.map(
         lambda codes: pack_codes(pad_to(own_columns(_as_bytes(codes)), depth, columns)), weight.values
@@ -131,17 +118,13 @@ def _pack(weight: Weight) -> Weight:
     )
 
 
-def _bits(dtype: Any) -> int:
-    return jax.dtypes.itemsize_bits(dtype)
-
-
 def _as_bytes(codes: Array) -> Array:
     """Codes as the decoders want them: 4-bit integers unsigned and 8-bit ones signed."""
     if codes.dtype == jnp.float4_e2m1fn:
         return lax.bitcast_convert_type(codes, jnp.uint4).astype(jnp.uint8)
     if codes.dtype == jnp.float8_e4m3fn:
         return codes
-    stored = jnp.uint8 if _bits(codes.dtype) == 4 else jnp.int8
+    stored = jnp.uint8 if bits(codes.dtype) == 4 else jnp.int8
     return (codes.astype(jnp.int32) + code_offset(codes.dtype)).astype(stored)
 
 
@@ -179,7 +162,7 @@ def _pack_scales(weight: Weight) -> dict[str, Any]:
 
     rows = SLICE if block_rows >= weight.depth else math.gcd(block_rows, SLICE)
     zero_point = None if weight.zero_point is None else resample(weight.zero_point, rows, 1)
-    if zero_point is not None and zero_point.dtype.itemsize * 8 != _bits(zero_point.dtype):
+    if zero_point is not None and zero_point.dtype.itemsize * 8 != bits(zero_point.dtype):
         zero_point = zero_point.astype(jnp.int8)  # TMA moves whole bytes
     whole_slabs = block_columns % SLAB == 0 and weight.first_column % SLAB == 0
     if block_rows >= weight.depth:
@@ -221,7 +204,7 @@ def _unpack(weight: Weight) -> Weight:
 
 def _unpack_codes(packed: Array, dtype: Any) -> Array:
     depth = len(packed) * SLICE
-    if _bits(dtype) == 4:
+    if bits(dtype) == 4:
         nibbles = (packed[..., None] >> jnp.arange(0, 32, 4, dtype=jnp.uint32)) & 15
         tile_shape = _tile_shape(depth, nibbles.size // depth)
         in_word_order = nibbles.reshape([tile_shape[axis] for axis in _TO_WORD_ORDER])

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from tpu_moe_kernels.hopper import lanes
 from tpu_moe_kernels.hopper.lanes import Ref
 from tpu_moe_kernels.hopper.launch import launch
-from tpu_moe_kernels.hopper.packing import pad_to, round_up
+from tpu_moe_kernels.sizes import pad_to, round_up
 
 NAME = "hopper_ragged_gather"
 ROWS = 16

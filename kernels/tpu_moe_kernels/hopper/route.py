@@ -16,8 +16,8 @@ from jax.experimental import pallas as pl
 from tpu_moe_kernels.hopper import lanes
 from tpu_moe_kernels.hopper.lanes import Ref
 from tpu_moe_kernels.hopper.launch import launch
-from tpu_moe_kernels.hopper.packing import round_up
 from tpu_moe_kernels.operands import RouterOptions
+from tpu_moe_kernels.sizes import round_up
 from tpu_moe_kernels.xla.routing import RENORMALIZE_EPSILON
 
 NAME = "hopper_route"

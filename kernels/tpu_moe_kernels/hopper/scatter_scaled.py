@@ -18,8 +18,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from tpu_moe_kernels.hopper import lanes
 from tpu_moe_kernels.hopper.lanes import Ref
 from tpu_moe_kernels.hopper.launch import launch
-from tpu_moe_kernels.hopper.packing import round_up
 from tpu_moe_kernels.hopper.sort_routes import count_keys
+from tpu_moe_kernels.sizes import round_up
 from tpu_moe_kernels.xla.formats import saturate
 
 NAME = "hopper_scatter_scaled"

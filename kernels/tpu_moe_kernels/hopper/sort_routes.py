@@ -19,8 +19,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from tpu_moe_kernels.hopper import lanes
 from tpu_moe_kernels.hopper.lanes import EACH_THREAD, THREADS, WARP, WARPS, Ref
 from tpu_moe_kernels.hopper.launch import launch
-from tpu_moe_kernels.hopper.packing import round_up
 from tpu_moe_kernels.operands import SortedRoutes
+from tpu_moe_kernels.sizes import round_up
 
 NAME = "hopper_sort_routes"
 KEYS_PER_PASS = 16 * THREADS

@@ -18,6 +18,7 @@ from tpu_moe_kernels.simulator.errors import HardwareRuleError
 from tpu_moe_kernels.simulator.jax_internals import inputs_of, location
 from tpu_moe_kernels.simulator.kernel import Kernel, parse_kernel
 from tpu_moe_kernels.simulator.refs import Space, is_ref, parse_dma, space_of
+from tpu_moe_kernels.sizes import round_up
 
 
 @dataclass(frozen=True)
@@ -101,16 +102,12 @@ def _padded_bytes(aval: Any, tiled: bool) -> int:
     major, (rows, columns) = aval.shape[:-2], (1, 1, *aval.shape)[-2:]
     packing = 32 // bit_width(aval.dtype)
     if not tiled:
-        return math.prod(major) * rows * _round_up(columns, 8 * packing) * 4 // packing
+        return math.prod(major) * rows * round_up(columns, 8 * packing) * 4 // packing
     if len(aval.shape) < 2:
-        return _round_up(columns, TILE_COLUMNS * packing) * 4 // packing
+        return round_up(columns, TILE_COLUMNS * packing) * 4 // packing
     # An array of few rows gets the lowest tile that holds them.
     tile_rows = max(packing, min(TILE_ROWS, pl.next_power_of_2(rows)))
-    return math.prod(major) * _round_up(rows, tile_rows) * _round_up(columns, TILE_COLUMNS) * 4 // packing
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return math.prod(major) * round_up(rows, tile_rows) * round_up(columns, TILE_COLUMNS) * 4 // packing
 
 
 def _vmem_bytes(variables: Iterable[Any], tiled: bool) -> int:

@@ -10,15 +10,13 @@ A TensorCore packs and unpacks them with shifts on whole registers.
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
+
+from tpu_moe_kernels.sizes import pad_to, round_up
 
 TILE_ROWS, TILE_COLUMNS = 8, 128
 """The tile of 32-bit words in which arrays lie, in HBM and in VMEM."""
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def per_word(dtype: DTypeLike) -> int:
@@ -46,21 +44,11 @@ def stored_columns(columns: int) -> int:
     return 2 * packed_width(columns)
 
 
-def pad_to(array: Array, shape: tuple[int, ...], fill: int = 0) -> Array:
-    if array.shape == shape:
-        return array
-    if array.dtype == jnp.bfloat16 and fill == 0:
-        # XLA may pad bfloat16 by way of float32, which changes a NaN's bits.
-        return pad_to(array.view(jnp.int16), shape).view(array.dtype)
-    ends = [(0, target - size, 0) for target, size in zip(shape, array.shape, strict=True)]
-    return lax.pad(array, jnp.array(fill, array.dtype), ends)
-
-
 def pack_columns(x: Array, words: int | None = None) -> Array:
     """The packed form int32[M, words] of an 8- or 16-bit `x[M, H]`, padded with zeros."""
     count, bits = per_word(x.dtype), jax.dtypes.itemsize_bits(x.dtype)
     words = words or round_up(-(-x.shape[1] // count), TILE_COLUMNS)
-    fields = pad_to(x.view(f"uint{bits}"), (len(x), words * count)).astype(jnp.int32)
+    fields = pad_to(x.view(f"uint{bits}"), words * count).astype(jnp.int32)
     shifts = jnp.arange(0, 32, bits, dtype=jnp.int32)[:, None]
     fields = fields.reshape(len(x), -1, count, TILE_COLUMNS) << shifts
     return fields.sum(axis=2, dtype=jnp.int32).reshape(len(x), words)

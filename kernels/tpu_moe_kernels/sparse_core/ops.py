@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from tpu_moe_kernels.sizes import pad_to, round_up
 from tpu_moe_kernels.sparse_core import (
     ragged_gather_reduce_v1,
     ragged_gather_reduce_v2,
@@ -18,9 +19,7 @@ from tpu_moe_kernels.sparse_core import (
 from tpu_moe_kernels.sparse_core.layout import (
     TILE_COLUMNS,
     packed_width,
-    pad_to,
     per_word,
-    round_up,
     stored_columns,
     stored_rows,
 )
@@ -77,9 +76,9 @@ def _gather(x: Array, indices: Array, start: Array, end: Array, plan: GatherPlan
     bounds = jnp.clip(jnp.stack([start, end]), 0, plan.rows).astype(jnp.int32)
     out = _GATHERS[version].run(
         plan,
-        pad_to(x.view(plan.dtype), (stored_rows(len(x), x.dtype), plan.columns)),
-        pad_to(indices, (round_up(plan.rows, GRANULE),)),
-        pad_to(jnp.where(start < end, bounds, 0), (GRANULE,)),
+        pad_to(x.view(plan.dtype), stored_rows(len(x), x.dtype), plan.columns),
+        pad_to(indices, round_up(plan.rows, GRANULE)),
+        pad_to(jnp.where(start < end, bounds, 0), GRANULE),
     )
     return out[: plan.rows, : x.shape[1]].view(x.dtype)
 
@@ -103,7 +102,7 @@ def gather_packed(x: Array, rows: Array, *, num_rows: int | None = None) -> Arra
 @functools.partial(jax.jit, static_argnames=("plan", "num_rows"))
 def _gather_packed(x: Array, rows: Array, plan: ByTokenPlan, num_rows: int) -> Array:
     shape = stored_rows(len(x), x.dtype), round_up(x.shape[1], plan.width)
-    padded = pad_to(x.view(_carrier(x.dtype, (8, 16, 32))), shape)
+    padded = pad_to(x.view(_carrier(x.dtype, (8, 16, 32))), *shape)
     out = ragged_gather_v2_by_token.run(plan, padded, rows, num_rows)
     return out.view(x.dtype) if plan.fields == 1 else out
 
@@ -148,7 +147,7 @@ def gather_reduce_packed(
 @functools.partial(jax.jit, static_argnames=("plan", "version"))
 def _reduce(x: Array, rows: Array, weights: Array, plan: ReducePlan, version: str) -> Array:
     shape = stored_rows(len(x), x.dtype), round_up(x.shape[1], plan.width // plan.source.columns)
-    return _REDUCES[version].run(plan, pad_to(x, shape), rows, weights)[: plan.tokens, : plan.columns]
+    return _REDUCES[version].run(plan, pad_to(x, *shape), rows, weights)[: plan.tokens, : plan.columns]
 
 
 def describe_gather(x: Shaped, version: str, rows: int | None = None) -> str:

@@ -10,9 +10,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc as plsc
 
+from tpu_moe_kernels.sizes import pad_to, round_up
 from tpu_moe_kernels.sparse_core import subcore as sub
 from tpu_moe_kernels.sparse_core.compat import pipeline
-from tpu_moe_kernels.sparse_core.layout import TILE_COLUMNS, pad_to, round_up
+from tpu_moe_kernels.sparse_core.layout import TILE_COLUMNS
 from tpu_moe_kernels.sparse_core.subcore import Index, Ref
 from tpu_moe_kernels.sparse_core.tiling import GRANULE, Chip
 
@@ -36,7 +37,7 @@ def listing_cost(chip: Chip, top_k: int) -> int:
 def by_tile(per_route: Array, fill: int) -> Array:
     """`[T, K]` as `[tiles, TILE_TOKENS, K]`."""
     tokens, top_k = per_route.shape
-    return pad_to(per_route, (round_up(tokens, TILE_TOKENS), top_k), fill).reshape(-1, TILE_TOKENS, top_k)
+    return pad_to(per_route, round_up(tokens, TILE_TOKENS), top_k, fill=fill).reshape(-1, TILE_TOKENS, top_k)
 
 
 def even_shares(tile_costs: Array, blocks: int, subcores: int) -> Array:
@@ -50,7 +51,7 @@ def even_shares(tile_costs: Array, blocks: int, subcores: int) -> Array:
     block, remainder = np.divmod(np.arange(subcores + 1, dtype=np.int32) * blocks, subcores)
     targets = (remainder / subcores).astype(np.float32) * costs.sum()
     cuts = block * len(costs) + (middles < targets[:, None]).sum(axis=1, dtype=jnp.int32)
-    return pad_to(jnp.stack([cuts[:-1], cuts[1:]], axis=1), (subcores, GRANULE)).reshape(-1)
+    return pad_to(jnp.stack([cuts[:-1], cuts[1:]], axis=1), GRANULE).reshape(-1)
 
 
 def for_each_batch(first_cell: Index, end_cell: Index, tiles: int, batch: int) -> Callable[..., None]:

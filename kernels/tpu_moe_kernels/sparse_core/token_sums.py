@@ -14,11 +14,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc as plsc
 
+from tpu_moe_kernels.sizes import round_up
 from tpu_moe_kernels.sparse_core import routes
 from tpu_moe_kernels.sparse_core import subcore as sub
 from tpu_moe_kernels.sparse_core.block_write import BlockWrite
 from tpu_moe_kernels.sparse_core.compat import as_words
-from tpu_moe_kernels.sparse_core.layout import TILE_COLUMNS, round_up, stored_rows
+from tpu_moe_kernels.sparse_core.layout import TILE_COLUMNS, stored_rows
 from tpu_moe_kernels.sparse_core.routes import TILE_TOKENS, RouteList, RowReader
 from tpu_moe_kernels.sparse_core.subcore import Index, Ref
 from tpu_moe_kernels.sparse_core.tiling import Chip

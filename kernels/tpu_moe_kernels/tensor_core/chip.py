@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from tpu_moe_kernels.sizes import bits, round_up
 from tpu_moe_kernels.xla import vary_like, varying_axes
 
 LANES = 128
@@ -40,14 +41,6 @@ def vmem_limit(chip: pltpu.TpuInfo) -> int:
 def vmem_budget(chip: pltpu.TpuInfo) -> int:
     """The bytes that a kernel plans with, which leaves Mosaic room for spills that were not foreseen."""
     return chip.vmem_capacity_bytes * 17 // 20
-
-
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
-def bits(dtype: DTypeLike) -> int:
-    return jax.dtypes.itemsize_bits(jnp.dtype(dtype))
 
 
 def row_multiple(dtype: DTypeLike) -> int:

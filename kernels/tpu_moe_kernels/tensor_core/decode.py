@@ -14,7 +14,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from tpu_moe_kernels.operands import ROW_SCALE_WIDTH, Weight
-from tpu_moe_kernels.tensor_core.chip import LANES, bits, precision
+from tpu_moe_kernels.sizes import bits
+from tpu_moe_kernels.tensor_core.chip import LANES, precision
 from tpu_moe_kernels.tensor_core.layout import FLOAT4_LAYOUT, columns_per_scale, rows_per_scale
 
 _SLAB_DEPTH = 1024  # bounds the decoded values that are alive at once

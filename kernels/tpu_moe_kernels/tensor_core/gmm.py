@@ -34,7 +34,8 @@ from tpu_moe_kernels.operands import (
     Weight,
     Weights,
 )
-from tpu_moe_kernels.tensor_core.chip import LANES, SUBLANES, Ref, bits, launch, round_up, row_multiple
+from tpu_moe_kernels.sizes import bits, round_up
+from tpu_moe_kernels.tensor_core.chip import LANES, SUBLANES, Ref, launch, row_multiple
 from tpu_moe_kernels.tensor_core.decode import WeightTile, pick, slab_depth
 from tpu_moe_kernels.tensor_core.layout import columns_per_scale, rows_per_scale
 from tpu_moe_kernels.tensor_core.row_formats import columns_from, load_columns, pack_bfloat16, scale_for_fp8

@@ -13,7 +13,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from tpu_moe_kernels.operands import ROW_SCALE_WIDTH
-from tpu_moe_kernels.tensor_core.chip import LANES, Ref, bits
+from tpu_moe_kernels.sizes import bits
+from tpu_moe_kernels.tensor_core.chip import LANES, Ref
 from tpu_moe_kernels.xla.formats import FP8_MAX, SMALLEST_SCALE
 
 

@@ -16,7 +16,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from tpu_moe_kernels.operands import ROW_SCALE_WIDTH, ScaledRows
-from tpu_moe_kernels.tensor_core.chip import LANES, Ref, bits, block_bytes, launch, round_up, vmem_budget
+from tpu_moe_kernels.sizes import bits, round_up
+from tpu_moe_kernels.tensor_core.chip import LANES, Ref, block_bytes, launch, vmem_budget
 from tpu_moe_kernels.tensor_core.row_formats import load_columns, scale_for_fp8
 from tpu_moe_kernels.tensor_core.tiles import ROW_ALIGNMENT
 from tpu_moe_kernels.xla.formats import FP8, saturate

@@ -9,7 +9,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from tpu_moe_kernels.operands import Weight
-from tpu_moe_kernels.tensor_core.chip import LANES, bits, block_bytes, round_up, row_multiple, vmem_budget
+from tpu_moe_kernels.sizes import bits, round_up
+from tpu_moe_kernels.tensor_core.chip import LANES, block_bytes, row_multiple, vmem_budget
 from tpu_moe_kernels.tensor_core.decode import slab_depth
 from tpu_moe_kernels.tensor_core.layout import columns_per_scale, rows_per_scale
 from tpu_moe_kernels.tensor_core.visits import most_visits

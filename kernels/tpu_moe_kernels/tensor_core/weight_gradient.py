@@ -20,15 +20,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
+from tpu_moe_kernels.sizes import bits, round_up
 from tpu_moe_kernels.tensor_core import tiles
 from tpu_moe_kernels.tensor_core.chip import (
     LANES,
     Ref,
-    bits,
     block_bytes,
     launch,
     precision,
-    round_up,
     row_multiple,
     vmem_budget,
 )

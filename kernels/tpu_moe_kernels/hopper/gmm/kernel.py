@@ -30,10 +30,11 @@ from tpu_moe_kernels.hopper.gmm.tiles import Tiles
 from tpu_moe_kernels.hopper.gmm.weights import Reader, as_operand, reader_for
 from tpu_moe_kernels.hopper.lanes import Ref
 from tpu_moe_kernels.hopper.launch import launch
-from tpu_moe_kernels.hopper.packing import SLAB, SLICE, round_up
+from tpu_moe_kernels.hopper.packing import SLAB, SLICE
 from tpu_moe_kernels.hopper.quantize_rows import scaled_rows_type
 from tpu_moe_kernels.hopper.ring import PRODUCER_REGISTERS, Position, Ring
 from tpu_moe_kernels.operands import Activation, Rows, ScaledRows
+from tpu_moe_kernels.sizes import round_up
 from tpu_moe_kernels.xla import FP8
 
 NAME = "hopper_gmm"

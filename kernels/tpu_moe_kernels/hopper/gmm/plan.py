@@ -12,8 +12,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from tpu_moe_kernels.hopper import packing
 from tpu_moe_kernels.hopper.gmm import kernel, tiles
 from tpu_moe_kernels.hopper.gmm.weights import as_operand
-from tpu_moe_kernels.hopper.packing import SLAB, SLICE, pad_to, round_up
+from tpu_moe_kernels.hopper.packing import SLAB, SLICE
 from tpu_moe_kernels.operands import Rows, ScaledRows, Transposed, Weight
+from tpu_moe_kernels.sizes import pad_to, round_up
 from tpu_moe_kernels.xla import FP8, decode, dequantize_rows
 
 Report = Callable[[str, str], None]

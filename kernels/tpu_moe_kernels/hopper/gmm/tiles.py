@@ -9,8 +9,9 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from tpu_moe_kernels.hopper.packing import SLAB, SLICE, round_up
+from tpu_moe_kernels.hopper.packing import SLAB, SLICE
 from tpu_moe_kernels.operands import ROW_SCALE_WIDTH
+from tpu_moe_kernels.sizes import round_up
 
 SMEM_BYTES = 226 * 1024  # of the 227 KiB that a block may have; the barriers take the rest
 HBM_BYTES_PER_CYCLE = 1800  # for the whole device

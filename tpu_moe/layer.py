@@ -136,7 +136,9 @@ def _routed(
     inputs, activation, down = experts.operands(backend)
     hidden_dtype, row_dtype = _intermediate_dtypes(tokens, dtype)
 
-    routes = backend.sort_routes(ids, experts.num_experts, expert_offset)
+    has_act_order = any(operand.row_order is not None for operand in (*inputs, down))
+    group = backend.sort_routes if has_act_order else backend.group_routes
+    routes = group(ids, experts.num_experts, expert_offset)
     options: dict[str, Any] = {"out_dtype": hidden_dtype, "activation": activation}
     if routing.on_input:
         options["row_scale"] = jnp.take(weights.ravel(), routes.route_of_row, mode="clip")

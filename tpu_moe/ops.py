@@ -95,8 +95,8 @@ def _gather_reduce(
 ) -> Array:
     if x.size == 0 or indices.size == 0:
         return jnp.zeros((len(indices) // top_k, x.shape[1]), x.dtype)
-    rows = jnp.where(valid, checks.as_int32(indices).clip(0, len(x) - 1), -1).reshape(-1, top_k)
-    return backend.gather_reduce(x, rows, weights.astype(jnp.float32).reshape(rows.shape), x.dtype)
+    routes = checks.as_int32(indices), weights.astype(jnp.float32), valid
+    return backend.gather_reduce_clamped(x, *(array.reshape(-1, top_k) for array in routes))
 
 
 def gmm(

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -71,6 +72,10 @@ class Backend(ABC):
     def sort_routes(self, ids: Array, num_experts: int, expert_offset: Array | None) -> SortedRoutes:
         """Sorts the routes `ids - expert_offset` (int32[T, K]) that fall in `[0, num_experts)`."""
 
+    def group_routes(self, ids: Array, num_experts: int, expert_offset: Array | None) -> SortedRoutes:
+        """`sort_routes` for `gather_gmm` and `gmm_reduce` alone, which may not need the routes sorted."""
+        return self.sort_routes(ids, num_experts, expert_offset)
+
     @abstractmethod
     def gather(self, x: Array, indices: Array, start: Array, end: Array) -> Array:
         """Row i is `x[indices[i]]` for `start <= i < end` (int32 scalars), and otherwise unspecified."""
@@ -86,6 +91,10 @@ class Backend(ABC):
 
         `rows` is int32[T, K], below `len(x)`, and `weights` float32[T, K]. `out_dtype` is x's or float32.
         """
+
+    def gather_reduce_clamped(self, x: Array, indices: Array, weights: Array, valid: Array) -> Array:
+        """`gather_reduce` in x's dtype, of the routes in the mask `valid`. Indices may be out of range."""
+        return self.gather_reduce(x, jnp.where(valid, indices.clip(0, len(x) - 1), -1), weights, x.dtype)
 
     @abstractmethod
     def gmm(

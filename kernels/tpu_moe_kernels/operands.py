@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 Activation = Callable[..., Array]
@@ -86,6 +87,21 @@ Rows = Array | ScaledRows
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
+class Choices:
+    """One token's K experts, as the router gave them."""
+
+    ids: Array  # int32 [K]
+    expert_offset: Array | None  # int32 [1]; None is 0
+    num_experts: int = static()
+
+    def expert(self, route: Any) -> Array:
+        """A route's expert here, or -1. It also works on a kernel's refs."""
+        offset, id_ = 0 if self.expert_offset is None else self.expert_offset[0], self.ids[route]
+        return jnp.where((id_ >= offset) & (id_ - offset < self.num_experts), id_ - offset, -1)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class SortedRoutes:
     """The T·K routes in order of expert, then of token. Route `t * K + j` is token t's choice j.
 
@@ -95,6 +111,7 @@ class SortedRoutes:
     group_sizes: Array  # int32 [E]
     route_of_row: Array  # int32 [T·K]; unspecified past the filled rows
     row_of_route: Array  # int32 [T, K]; -1 for a route with no expert here
+    choices: Choices | None = None  # if given, nothing was sorted: group j and row j are route j's
 
     @property
     def token_of_row(self) -> Array:

@@ -162,10 +162,11 @@ def arrive_when_done(barriers: Ref, slot: Array) -> None:
     ptx.statement("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier_address(barriers, slot))
 
 
-@ptx.with_twin(lambda: None)
-def show_to_wgmma() -> None:
-    """Called after that barrier's wait: wgmma reads SMEM through another proxy than `cp.async` writes it.
+@ptx.with_twin(plgpu.commit_smem)
+def proxy_fence() -> None:
+    """Orders a thread's `cp.async` data and its own reads with wgmma and TMA, which use another proxy.
 
-    In the producer this fence would wait for the copies in flight, and so hold back the next ones.
+    It is `plgpu.commit_smem` without the wait for other threads. Consumers call it: in the producer it
+    would wait for the copies in flight, and so hold back the next ones.
     """
     ptx.statement("fence.proxy.async.shared::cta;")

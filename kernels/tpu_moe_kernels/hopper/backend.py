@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from tpu_moe_kernels.hopper import packing
 from tpu_moe_kernels.operands import (
     Activation,
+    Choices,
     Gathered,
     RouterOptions,
     Rows,
@@ -61,6 +62,10 @@ def _check_limit(what: str, size: int, limit: int) -> None:
         raise ValueError(f"{what} is {size}, and the Hopper kernels take at most {limit}; pass backend='xla'")
 
 
+def _groups(routes: SortedRoutes) -> Array | Choices:
+    return routes.group_sizes if routes.choices is None else routes.choices
+
+
 def _top_k(routes: SortedRoutes | None) -> int:
     return 1 if routes is None else routes.row_of_route.shape[1]
 
@@ -98,6 +103,15 @@ class HopperBackend(XlaBackend):
         self.report(sort_routes.NAME, f"a counting sort of {ids.size} routes over {num_experts} experts")
         return sort_routes.sort_routes(ids, expert_offset, num_experts=num_experts, sm_count=self.sm_count)
 
+    def group_routes(self, ids: Array, num_experts: int, expert_offset: Array | None) -> SortedRoutes:
+        """One token's routes share no expert, so sorting them would gain nothing."""
+        if len(ids) > 1:
+            return self.sort_routes(ids, num_experts, expert_offset)
+        choices = Choices(ids[0], None if expert_offset is None else expert_offset.reshape(1), num_experts)
+        routes = jnp.arange(ids.size, dtype=jnp.int32)
+        rows = jnp.where(choices.expert(routes) >= 0, routes, -1)
+        return SortedRoutes(jnp.ones_like(routes), routes, rows[None], choices)
+
     def gather(self, x: Array, indices: Array, start: Array, end: Array) -> Array:
         from tpu_moe_kernels.hopper import ragged_gather
 
@@ -107,20 +121,27 @@ class HopperBackend(XlaBackend):
     gather_clamped = gather  # the kernel clamps, which saves XLA's launches
 
     def gather_reduce(self, x: Array, rows: Array, weights: Array, out_dtype: DTypeLike) -> Array:
-        return self._reduce(x, (rows, weights), top_k=rows.shape[1], out_dtype=jnp.dtype(out_dtype))
+        return self._reduce(x, rows.shape, out_dtype, rows=rows, weights=weights)
+
+    def gather_reduce_clamped(self, x: Array, indices: Array, weights: Array, valid: Array) -> Array:
+        return self._reduce(x, indices.shape, x.dtype, rows=indices, weights=weights, valid=valid)
 
     def sum_reduce(self, x: Array, factor: float | Array) -> Array:
-        factors = {"factor": factor} if isinstance(factor, float) else {"traced_factor": factor}
-        return self._reduce(x.reshape(-1, x.shape[2]), None, top_k=x.shape[1], out_dtype=x.dtype, **factors)
+        factors: Any = {"factor": factor} if isinstance(factor, float) else {"traced_factor": factor}
+        return self._reduce(x.reshape(-1, x.shape[2]), x.shape[:2], x.dtype, **factors)
 
-    def _reduce(self, x: Array, routes: tuple[Array, Array] | None, **options: Any) -> Array:
-        from tpu_moe_kernels.hopper import ragged_gather_reduce
+    def _reduce(
+        self, x: Array, shape: tuple[int, ...], out_dtype: DTypeLike, factor: float = 1.0, **terms: Any
+    ) -> Array:
+        from tpu_moe_kernels.hopper import ragged_gather_reduce as kernel
 
-        self.report(ragged_gather_reduce.NAME)
-        return ragged_gather_reduce.ragged_gather_reduce(x, routes, **options)
+        self.report(kernel.NAME)
+        return kernel.ragged_gather_reduce(
+            x, kernel.Terms(**terms), shape=shape, out_dtype=jnp.dtype(out_dtype), factor=factor
+        )
 
     def gather_gmm(self, x: Rows, weights: Weights, routes: SortedRoutes, **options: Any) -> Rows:
-        return self.gmm(x, weights, routes.group_sizes, routes=routes, **options)
+        return self.gmm(x, weights, _groups(routes), routes=routes, **options)
 
     def gmm_reduce(
         self,
@@ -133,15 +154,19 @@ class HopperBackend(XlaBackend):
         out_dtype: DTypeLike,
         row_scale: Array | None = None,
     ) -> Array:
-        rows = self.gmm(hidden, alone(weight), routes.group_sizes, out_dtype=row_dtype, row_scale=row_scale)
+        rows = self.gmm(hidden, alone(weight), _groups(routes), out_dtype=row_dtype, row_scale=row_scale)
         assert not isinstance(rows, ScaledRows)
-        return self.gather_reduce(rows, routes.row_of_route, route_weights, out_dtype)
+        if routes.choices is None:
+            return self.gather_reduce(rows, routes.row_of_route, route_weights, out_dtype)
+        return self._reduce(
+            rows, route_weights.shape, out_dtype, weights=route_weights, choices=routes.choices
+        )
 
     def gmm(
         self,
         lhs: Rows,
         weights: Weights,
-        group_sizes: Array,
+        group_sizes: Array | Choices,
         *,
         out_dtype: DTypeLike,
         first_row: Array | None = None,
@@ -153,7 +178,6 @@ class HopperBackend(XlaBackend):
         from tpu_moe_kernels.hopper.gmm import kernel, plan
         from tpu_moe_kernels.hopper.gmm.activation import foreign_primitive
 
-        _check_limit("the number of experts", len(group_sizes), MOST_EXPERTS)
         width, out_dtype = weights[0].width, jnp.dtype(out_dtype)
         if activation is not None and (foreign := foreign_primitive(activation, len(weights))):
             options: dict[str, Any] = {"first_row": first_row, "row_scale": row_scale, "routes": routes}
@@ -165,7 +189,7 @@ class HopperBackend(XlaBackend):
             return self.quantize_rows(result) if out_dtype == FP8 else result.astype(out_dtype)
 
         if isinstance(weights[0], Transposed):
-            assert not isinstance(lhs, ScaledRows)
+            assert not isinstance(lhs, ScaledRows) and not isinstance(group_sizes, Choices)
             parts = [self._decoded(part, len(group_sizes), lhs.dtype) for part in weights[0].parts]
             weights = alone(Transposed(tuple(parts)))
         inputs = kernel.Inputs(
@@ -173,8 +197,9 @@ class HopperBackend(XlaBackend):
             group_sizes,
             first_row=None if first_row is None else first_row.reshape(1),
             row_scale=row_scale,
-            gather=None if routes is None else routes.route_of_row,
+            gather=None if routes is None or routes.choices is not None else routes.route_of_row,
         )
+        _check_limit("the number of experts", inputs.experts, MOST_EXPERTS)
         tiles = plan.choose_tiles(inputs, out_dtype, self.sm_count)
         self.report(kernel.NAME, f"{tiles}{'' if routes is None else '; gathers its rows'}")
         out = kernel.gmm(

@@ -24,6 +24,7 @@ from tpu_moe_kernels.hopper import ptx
 from tpu_moe_kernels.hopper.compat import ref_type
 from tpu_moe_kernels.hopper.ptx import Layout, Value
 
+NC = ""
 THREADS = 128
 WARP = 32
 WARPS = THREADS // WARP
@@ -132,6 +133,22 @@ def load(ref: Ref, index: Index, layout: Layout, *, consecutive: bool = True) ->
     return run(ref, _index_arrays(index))
 
 
+@ptx.with_twin(lambda mask, position: mask[...].ravel()[position])
+def flag(mask: Ref, position: Array) -> Array:
+    """One element of a bool array in GMEM, which has a byte for each. Mosaic GPU would read it as bits."""
+
+    @plgpu.inline_mgpu(
+        arg_types=(ref_type(write=False), ptx.SCALAR),
+        return_type=plgpu.ShapeDtypeStruct((), jnp.int32, layout=ptx.SCALAR),
+    )
+    def run(_: Any, memref: Value, position: Any) -> Any:
+        address = arith.addi(ptx.address(memref), arith.extui(ptx.integer(64), ptx.element(position, ())))
+        [byte] = ptx.emit("ld.global.u8 $0, [$1];", address, results=[ptx.integer(32)])
+        return mgpu.FragmentedArray.splat(byte, (), is_signed=True)
+
+    return run(mask, position) != 0
+
+
 def _store_twin(
     ref: Ref, index: Index, values: Array, layout: Layout, *, runs: bool = False, streaming: bool = False
 ) -> None:
@@ -224,7 +241,7 @@ def _load_bytes(
     word, count = _words(size)
     fields = [f"${i}" for i in range(count)]
     zeros = "".join(f"mov.b{max(word.width, 16)} {field}, 0; " for field in fields)
-    instruction = f"ld.{_space(memref)}.{_suffix(size)}"
+    instruction = f"ld.{_space(memref)}{NC}.{_suffix(size)}"
     loaded = ptx.emit(
         f"{zeros} @${count + 1} {instruction} {{{','.join(fields)}}}, [${count}];",
         *_locate(memref, indices, register, position),

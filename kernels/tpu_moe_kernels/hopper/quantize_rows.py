@@ -29,8 +29,10 @@ def scaled_rows_type(rows: int, columns: int) -> Any:
     return ScaledRows(values, scale)
 
 
-def quantize_block(out: ScaledRows, block: Array, rows: Array, first_column: Array, layout: Layout) -> None:
-    """Writes float32 `block[r]`, 128 wide, to row `rows[r]` of `out`."""
+def quantize_block(block: Array, layout: Layout, first_column: Array, width: int) -> tuple[Array, Array]:
+    """The values and scales of a float32 block of 128 columns, of which those from `width` on are ignored."""
+    if width % ROW_SCALE_WIDTH:
+        block = jnp.where(first_column + lanes.iota(block.shape, 1, layout) < width, block, 0.0)
     # Magnitudes order as their bits do, and integers have a one-instruction warp maximum.
     magnitudes = lax.bitcast_convert_type(block, jnp.int32) & 0x7FFFFFFF
     largest = lax.bitcast_convert_type(magnitudes.max(axis=1), jnp.float32)
@@ -38,9 +40,15 @@ def quantize_block(out: ScaledRows, block: Array, rows: Array, first_column: Arr
     # A division in three instructions. It must be exact, as bfloat16 inputs often land on fp8's ties.
     divisor, inverse = (lax.broadcast_in_dim(s, block.shape, (0,)) for s in (scale, 1 / scale))
     estimate = block * inverse
-    values = ptx.multiply_add(
-        ptx.multiply_add(estimate, -divisor, block, layout), inverse, estimate, layout
-    ).astype(FP8)
+    residual = ptx.multiply_add(estimate, -divisor, block, layout)
+    return ptx.multiply_add(residual, inverse, estimate, layout).astype(FP8), scale
+
+
+def store_quantized(
+    out: ScaledRows, block: Array, rows: Array, first_column: Array, width: int, layout: Layout
+) -> None:
+    """Writes `block[r]` to row `rows[r]` of `out`."""
+    values, scale = quantize_block(block, layout, first_column, width)
     index = (lax.broadcast_in_dim(rows, block.shape, (0,)), first_column + lanes.iota(block.shape, 1, layout))
     lanes.store(out.values, index, values, layout, runs=True)
     lanes.store(out.scale, (rows, first_column >> 7), scale, layout.reduce(1))
@@ -58,7 +66,8 @@ def quantize_rows(x: Array) -> ScaledRows:
         first_column = column_block * ROW_SCALE_WIDTH
         row = row_block * shape[0] + lanes.iota(shape[:1], 0, layout.reduce(1))
         index = (lax.broadcast_in_dim(row, shape, (0,)), first_column + lanes.iota(shape, 1, layout))
-        quantize_block(out, lanes.load(x_ref, index, layout).astype(jnp.float32), row, first_column, layout)
+        block = lanes.load(x_ref, index, layout).astype(jnp.float32)
+        store_quantized(out, block, row, first_column, columns, layout)
 
     blocks = pl.cdiv(rows, shape[0]) * column_blocks
     return launch(body, x, name=NAME, out_type=scaled_rows_type(rows, columns), blocks=blocks)

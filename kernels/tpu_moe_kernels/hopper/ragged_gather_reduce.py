@@ -5,7 +5,7 @@ out are not read.
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,53 +14,64 @@ from jax import Array, lax
 from tpu_moe_kernels.hopper import lanes
 from tpu_moe_kernels.hopper.lanes import Ref
 from tpu_moe_kernels.hopper.launch import launch
+from tpu_moe_kernels.operands import Choices
 
 NAME = "hopper_ragged_gather_reduce"
 ROWS_IN_FLIGHT = 16
 
 
-@functools.partial(jax.jit, static_argnames=("top_k", "out_dtype", "factor"))
+class Terms(NamedTuple):
+    """Which rows each token sums. With nothing given, it is the next K, unweighted."""
+
+    rows: Array | None = None  # [T, K]; a negative one is left out, unless there is a mask
+    valid: Array | None = None  # a mask [T, K]; with it, `rows` are clamped
+    choices: Choices | None = None  # in place of both, for one token
+    weights: Array | None = None  # [T, K]
+    traced_factor: Array | None = None
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "out_dtype", "factor"))
 def ragged_gather_reduce(
-    x: Array,
-    routes: tuple[Array, Array] | None,
-    traced_factor: Array | None = None,
-    *,
-    top_k: int,
-    out_dtype: Any,
-    factor: float = 1.0,
+    x: Array, terms: Terms, *, shape: tuple[int, int], out_dtype: Any, factor: float
 ) -> Array:
-    """`routes` is `(rows, weights)`. With None, each token has the next K rows, unweighted."""
-    tokens, width = len(x) // top_k if routes is None else len(routes[0]), x.shape[1]
+    """`shape` is `(T, K)`."""
+    (tokens, top_k), width = shape, x.shape[1]
     batch = max(size for size in range(1, ROWS_IN_FLIGHT + 1) if top_k % size == 0)
     vector = lanes.widest_vector(width, x.dtype, out_dtype)
     # With no indices to wait for, narrower blocks cost nothing and end more evenly.
-    chunks = lanes.RowChunks(width, min(vector, 2) if routes is None else vector)
+    chunks = lanes.RowChunks(width, min(vector, 2) if terms.rows is None else vector)
 
-    def body(x_ref: Ref, route_refs: tuple[Ref, Ref] | None, factor_ref: Ref, out_ref: Ref) -> None:
+    def body(x_ref: Ref, refs: Terms, out_ref: Ref) -> None:
         token, chunk = lanes.block_position(chunks.count)
         columns = chunks.columns(chunk)
 
-        def route(j: Array) -> tuple[Array, Array | float]:
-            if route_refs is None:
-                return token * top_k + j, 1.0
-            row, weight = (ref[token, j] for ref in route_refs)
-            return row, jnp.where(row >= 0, weight, 0.0)
+        def row_of(j: Array) -> Array:
+            row = token * top_k + j if refs.rows is None else refs.rows[token, j]
+            if refs.valid is None:
+                return row
+            return jnp.where(lanes.flag(refs.valid, token * top_k + j), jnp.clip(row, 0, len(x) - 1), -1)
 
         def add_batch(number: Array, total: Array) -> Array:
-            rows, weights = zip(*[route(number * batch + j) for j in range(batch)], strict=True)
-            terms = [lanes.load(x_ref, (row, columns), chunks.layout) for row in rows]
-            return sum((term.astype(jnp.float32) * w for term, w in zip(terms, weights, strict=True)), total)
+            routes = [number * batch + j for j in range(batch)]
+            rows = [row_of(j) for j in routes]
+            weights = [1.0 if refs.weights is None else refs.weights[token, j] for j in routes]
+            # One token's rows are read before it is known which count, which saves a trip to L2.
+            places = rows if refs.choices is None else [refs.choices.expert(j) for j in routes]
+            values = [lanes.load(x_ref, (row, columns), chunks.layout) for row in rows]
+            for term in zip(values, weights, places, strict=True):
+                total = _add_if_placed(total, *term)
+            return total
 
         total = lax.fori_loop(0, top_k // batch, add_batch, jnp.zeros_like(columns, jnp.float32))
-        total *= factor if factor_ref is None else factor_ref[0]
+        total *= factor if refs.traced_factor is None else refs.traced_factor[0]
         lanes.store(out_ref, (token, columns), total.astype(out_dtype), chunks.layout, runs=True)
 
-    return launch(
-        body,
-        x,
-        routes,
-        None if traced_factor is None else traced_factor.reshape(1),
-        name=NAME,
-        out_type=jax.ShapeDtypeStruct((tokens, width), out_dtype),
-        blocks=tokens * chunks.count,
-    )
+    if terms.traced_factor is not None:
+        terms = terms._replace(traced_factor=terms.traced_factor.reshape(1))
+    out_type = jax.ShapeDtypeStruct((tokens, width), out_dtype)
+    return launch(body, x, terms, name=NAME, out_type=out_type, blocks=tokens * chunks.count)
+
+
+def _add_if_placed(total: Array, row: Array, weight: Array | float, place: Array) -> Array:
+    """A branch and not a select: on an expert shard, converting the absent rows takes longer than HBM does."""
+    return lax.cond(place >= 0, lambda: total + row.astype(jnp.float32) * weight, lambda: total)

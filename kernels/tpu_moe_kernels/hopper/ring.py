@@ -61,14 +61,20 @@ class Ring(NamedTuple):
         )
 
     def consume(
-        self, steps: Array | int, slot: Array, use: Callable[[Array, Any], Any], carry: Any
+        self,
+        steps: Array | int,
+        slot: Array,
+        use: Callable[[Array, Any], Any],
+        carry: Any,
+        for_wgmma: bool = True,
     ) -> tuple[Array, Any]:
         """Folds `use(slot, carry)` over the next stages. No wgmma may be in flight when it returns."""
 
         def step(_: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
             slot, carry = state
             plgpu.barrier_wait(self.full.at[slot])
-            async_gather.show_to_wgmma()
+            if for_wgmma:
+                async_gather.proxy_fence()
             carry = use(slot, carry)
             plgpu.barrier_arrive(self.empty.at[slot])
             return self.slot_after(slot), carry

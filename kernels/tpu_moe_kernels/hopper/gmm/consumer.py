@@ -10,9 +10,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from tpu_moe_kernels.hopper import lanes, ptx, smem
-from tpu_moe_kernels.hopper.gmm import activation as activations
-from tpu_moe_kernels.hopper.gmm import stores
+from tpu_moe_kernels.hopper import async_gather, ptx, smem
+from tpu_moe_kernels.hopper.gmm import stores, tiles, warp_product
+from tpu_moe_kernels.hopper.gmm.epilogue import Epilogue
 from tpu_moe_kernels.hopper.gmm.fp8_product import fp8_product
 from tpu_moe_kernels.hopper.gmm.schedule import Schedule, Tile
 from tpu_moe_kernels.hopper.gmm.tiles import Tiles
@@ -20,7 +20,6 @@ from tpu_moe_kernels.hopper.gmm.weights import PART, Reader
 from tpu_moe_kernels.hopper.lanes import Ref
 from tpu_moe_kernels.hopper.packing import SLAB, SLICE
 from tpu_moe_kernels.hopper.ring import CONSUMER_REGISTERS, Ring
-from tpu_moe_kernels.operands import Activation
 
 EACH_ROW = plgpu.Layout.WGMMA.reduce(0)
 
@@ -37,12 +36,11 @@ class Consumer:
     readers: Sequence[Reader]
     rows: RowStages
     ring: Ring
-    partial_sums: Ref
     tiles: Tiles
     steps: int
-    row_scale: Ref | None
-    activation: Activation | None
+    epilogue: Epilogue
     store: stores.Store
+    partial_sums: Ref
 
     def run(self, schedule: Schedule) -> None:
         if self.tiles.lends_registers:
@@ -77,7 +75,12 @@ class Consumer:
         return [(reader, slab) for slab in self.store.slabs() for reader in self.readers]
 
     def _compute(self, tile: Tile, slot: Array, height: int) -> None:
-        products = (self._multiply if self.rows.scales is None else self._multiply_fp8)(slot, height)
+        if self.rows.scales is not None:
+            products = self._multiply_fp8(slot, height)
+        elif height <= tiles.FEW_ROWS and all(reader.decodes for reader in self.readers):
+            products = self._multiply_by_warps(slot, height)
+        else:
+            products = self._multiply(slot, height)
         if self.tiles.splits == 1:
             self._finish(products, tile)
         else:
@@ -85,17 +88,21 @@ class Consumer:
         # Left to merge the heights' equal endings, the compiler would tangle their accumulators.
         ptx.mark(f"the end of a tile of {height} rows")
 
+    def _parts(self) -> list[tuple[Array | int, int]]:
+        """The slice and the half of each part of a step that this consumer multiplies."""
+        count = self.tiles.depth // PART // self.tiles.splits
+        return [(self._split * (count // 2) + part // 2, part % 2) for part in range(count)]
+
     def _multiply(self, first_slot: Array, height: int) -> list[Array]:
-        products, parts = self._products(), self.tiles.depth // PART // self.tiles.splits
-        first_slice = self._split * (parts // 2)
+        products, parts = self._products(), self._parts()
 
         def accumulate(*accumulators: Ref) -> list[Array]:
             def use(slot: Array, _: None) -> None:
-                for part in range(parts):
-                    columns = pl.ds(first_slice * SLICE + part * PART, PART)
+                for slice_, half in parts:
+                    columns = pl.ds(slice_ * SLICE + half * PART, PART)
                     rows = self.rows.values.at[slot, pl.ds(0, height), columns].transpose((1, 0))
                     for accumulator, (reader, slab) in zip(accumulators, products, strict=True):
-                        operand = reader.operand(slot, slab, first_slice + part // 2, part % 2, rows.dtype)
+                        operand = reader.operand(slot, slab, slice_, half)
                         plgpu.wgmma(accumulator, operand, rows)
                         if reader.decodes:
                             plgpu.wgmma_wait(1)  # frees the registers of the operand before
@@ -103,19 +110,35 @@ class Consumer:
                 # still in flight here, ptxas would run every wgmma of the kernel one at a time.
                 plgpu.wgmma_wait(0)
                 if any(reader.decodes for reader in self.readers):
-                    plgpu.commit_smem()  # orders the decoders' reads before TMA's next writes
+                    async_gather.proxy_fence()  # the decoders' reads come before TMA's next writes
 
             self.ring.consume(self.steps, first_slot, use, None)
             return [accumulator[...] for accumulator in accumulators]
 
         return pl.run_scoped(accumulate, *[plgpu.ACC((SLAB, height), jnp.float32)] * len(products))
 
+    def _multiply_by_warps(self, first_slot: Array, height: int) -> list[Array]:
+        products, parts = self._products(), self._parts()
+
+        def use(slot: Array, totals: list[Array]) -> list[Array]:
+            for slice_, half in parts:
+                operands = [reader.operand(slot, slab, slice_, half) for reader, slab in products]
+                totals = warp_product.add_products(
+                    totals, operands, self.rows.values.at[slot], 2 * slice_ + half
+                )
+            async_gather.proxy_fence()  # the decoders' reads come before TMA's next writes
+            return totals
+
+        return self.ring.consume(self.steps, first_slot, use, self._zeros(height), for_wgmma=False)[1]
+
     def _multiply_fp8(self, first_slot: Array, height: int) -> list[Array]:
         """Each slice is multiplied on its own, then scaled and added while the other consumer multiplies."""
         products = self._products()
 
         def scaled_product(reader: Any, slab: Array, slot: Array, slice_: int) -> Array:
-            product = fp8_product(reader.codes(slot, slab, slice_), self.rows.values, slot, slice_, height)
+            product = fp8_product(
+                reader.codes(slot, slab, slice_), self.rows.values.at[slot, pl.ds(0, height)], slice_
+            )
             # Read only now: registers have no room for the scales while the product is under way.
             scale = smem.read(self.rows.scales, (slot, slice_, pl.ds(0, height)), EACH_ROW)
             if (slab_scale := reader.slab_scale(slot, slab, slice_)) is not None:
@@ -127,8 +150,11 @@ class Consumer:
                 totals = [t + scaled_product(*p, slot, slice_) for t, p in zip(totals, products, strict=True)]
             return totals
 
+        return self.ring.consume(self.steps, first_slot, use, self._zeros(height))[1]
+
+    def _zeros(self, height: int) -> list[Array]:
         zeros = plgpu.layout_cast(jnp.zeros((SLAB, height), jnp.float32), plgpu.Layout.WGMMA)
-        return self.ring.consume(self.steps, first_slot, use, [zeros] * len(products))[1]
+        return [zeros] * self.tiles.slabs * len(self.readers)
 
     def _finish_together(self, products: list[Array], tile: Tile) -> None:
         """Of the consumers that share slabs, the first adds the others' partial sums, in a fixed order."""
@@ -153,34 +179,10 @@ class Consumer:
         self.store.meet()
 
     def _finish(self, products: list[Array], tile: Tile) -> None:
-        column_terms = [reader.column_terms(tile, slab) for reader, slab in self._products()]
-
-        def apply(operation: Any, piece: Array, terms: Array | None, axis: int) -> Array:
-            if terms is None:
-                return piece
-            return operation(piece, lax.broadcast_in_dim(terms, piece.shape, (axis,) * terms.ndim))
+        finish = self.epilogue.for_slabs(tile, self.store.slabs(), row_axis=1)
 
         # A piece at a time, as the accumulators leave few registers free.
-        def results(first_row: int) -> list[Array]:
-            pieces, row_scale = (
-                [product[:, first_row : first_row + stores.PIECE] for product in products],
-                None,
-            )
-            if self.row_scale is not None:
-                rows = tile.first_row + first_row + lanes.iota(pieces[0].shape[1:], 0, EACH_ROW)
-                row_scale = lanes.load(self.row_scale, (rows,), EACH_ROW, consecutive=False)
-            pieces = [
-                apply(
-                    jnp.add, apply(jnp.multiply, apply(jnp.multiply, piece, row_scale, 1), scale, 0), bias, 0
-                )
-                for piece, (scale, bias) in zip(pieces, column_terms, strict=True)
-            ]
-            if self.activation is None:
-                return pieces
-            count = len(self.readers)
-            return [
-                activations.apply(self.activation, pieces[i : i + count])
-                for i in range(0, len(pieces), count)
-            ]
+        def results(row: int) -> list[Array]:
+            return finish([product[:, row : row + stores.PIECE] for product in products], row)
 
         self.store(results, products[0].shape[1], tile)

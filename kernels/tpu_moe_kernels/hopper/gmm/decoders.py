@@ -7,11 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from tpu_moe_kernels.hopper import lanes, ptx
+from tpu_moe_kernels.hopper import lanes, packing, ptx
 from tpu_moe_kernels.hopper.lanes import Ref
 
 WORDS = lanes.row_per_warp(4)
 OPERAND_SHAPE = (64, 64)
+HEADROOM = 2.0**45
+"""Keeps a scale finite when it also undoes a tiny float's exponent. Scales may be from 2**-80 to 2**39."""
 
 
 def _both_halves(bits: int) -> Array:
@@ -25,16 +27,51 @@ def nibbles(words: Array, code_dtype: Any, dtype: Any) -> tuple[Array, int]:
     """
     info = jnp.finfo(dtype)
     if code_dtype == jnp.float4_e2m1fn:
-        # With its bits at the low end of the exponent, a code is a tiny float, a power of two too small.
-        tops = [words << jnp.uint32(12 - 4 * position) for position in range(4)]
-        drop = jnp.uint32(info.nexp - 2)
-        pairs = [(top & _both_halves(0x8000)) | ((top & _both_halves(0x7000)) >> drop) for top in tops]
-        return _scale_up(_as_operand(pairs, dtype)), 0
+        return _scale_up(_as_operand(_float4_pairs(words, dtype), dtype)), 0
 
     # At 2**nmant a float's last place is worth one, so a code in the low bits is simply added.
     base = (info.nmant + 1 - info.minexp) << info.nmant
     pairs = [_insert_nibbles(words >> jnp.uint32(4 * position), base) for position in range(4)]
     return _as_operand(pairs, dtype), 1 << info.nmant
+
+
+def _float4_pairs(words: Array, dtype: Any) -> list[Array]:
+    """With its bits at the low end of the exponent, a code is a tiny float, a power of two too small."""
+    tops = [words << jnp.uint32(12 - 4 * position) for position in range(4)]
+    drop = jnp.uint32(jnp.finfo(dtype).nexp - 2)
+    return [(top & _both_halves(0x8000)) | ((top & _both_halves(0x7000)) >> drop) for top in tops]
+
+
+def scaled_nibbles(words: Array, code_dtype: Any, scales: Array) -> Array:
+    """A bfloat16 `[64, 64]` operand of 4-bit codes times their scales, over `HEADROOM`.
+
+    A code's bits are left as a tiny float, so one multiply-add converts, centres and scales two of them.
+    """
+    info = jnp.finfo(jnp.bfloat16)
+    gain = 2.0**-info.minexp / HEADROOM
+    if code_dtype == jnp.float4_e2m1fn:
+        pairs, factors = _float4_pairs(words, jnp.bfloat16), scales * gain
+    else:
+        # A byte's high nibble stays in place, 16 times too large. Its column has bit 3 set.
+        pairs = [w & _both_halves(mask) for w in (words, words >> jnp.uint32(8)) for mask in (0x0F, 0xF0)]
+        is_high = lanes.iota(OPERAND_SHAPE, 0, plgpu.Layout.WGMMA) & 8 != 0
+        gain *= 2**info.nmant
+        factors = scales * jnp.where(is_high, gain / 16, gain).astype(jnp.bfloat16)
+    addends = scales * (-packing.code_offset(code_dtype) / HEADROOM)
+    return _multiply_tiny(_as_operand(pairs, jnp.bfloat16), factors, addends)
+
+
+def _multiply_tiny_twin(tiny: Array, factors: Array, addends: Array) -> Array:
+    """XLA flushes subnormals to zero on a CPU, so this counts in units of the smallest."""
+    bits = lax.bitcast_convert_type(tiny, jnp.uint16).astype(jnp.int32)
+    exponent, fraction = (bits >> 7) & 0xFF, bits & 0x7F
+    units = jnp.where(exponent == 0, fraction, (fraction + 0x80) << (exponent - 1)) * (1 - 2 * (bits >> 15))
+    return (units * 2.0**-33 * (factors.astype(jnp.float32) * 2.0**-100) + addends).astype(tiny.dtype)
+
+
+@ptx.with_twin(_multiply_tiny_twin)
+def _multiply_tiny(tiny: Array, factors: Array, addends: Array) -> Array:
+    return ptx.multiply_add(tiny, factors, addends, plgpu.Layout.WGMMA)
 
 
 def _scale_up_twin(tiny: Array) -> Array:
@@ -87,27 +124,32 @@ def bytes_(codes_ref: Ref, half: int, dtype: Any) -> Array:
     return halves if dtype == jnp.float16 else halves.astype(jnp.float32).astype(dtype)
 
 
+def holds_scales(dtype: Any, scale_dtype: Any) -> bool:
+    """Whether `dtype` has every value of `scale_dtype`, in which uint8 stands for e8m0."""
+    return scale_dtype in (dtype, jnp.float8_e4m3fn) or (dtype, scale_dtype) == (jnp.bfloat16, jnp.uint8)
+
+
 def scaled(codes: Array, scales: Callable[[Callable[[Array], Array]], Array], scale_dtype: Any) -> Array:
     """The codes times their scales, rounded once. `scales(convert)` has each element's `convert(scale)`.
 
     A scale is never rounded first: a weight's scales are often alike, so their errors would add up.
     """
     dtype = codes.dtype
-    if scale_dtype in (dtype, jnp.float8_e4m3fn) or (dtype, scale_dtype) == (jnp.bfloat16, jnp.uint8):
-        return codes * scales(lambda scale: _to_float32(scale).astype(dtype))
+    if holds_scales(dtype, scale_dtype):
+        return codes * scales(lambda scale: to_float32(scale).astype(dtype))
     if dtype == jnp.float16:  # the scale may be too small for it, though the products are not
-        return (codes.astype(jnp.float32) * scales(_to_float32)).astype(dtype)
+        return (codes.astype(jnp.float32) * scales(to_float32)).astype(dtype)
 
     def upper(scale: Array) -> Array:
-        return _to_float32(scale).astype(dtype)
+        return to_float32(scale).astype(dtype)
 
     def lower(scale: Array) -> Array:
-        return (_to_float32(scale) - upper(scale).astype(jnp.float32)).astype(dtype)
+        return (to_float32(scale) - upper(scale).astype(jnp.float32)).astype(dtype)
 
     return ptx.multiply_add(codes, scales(upper), codes * scales(lower), plgpu.Layout.WGMMA)
 
 
-def _to_float32(scale: Array) -> Array:
+def to_float32(scale: Array) -> Array:
     if scale.dtype == jnp.uint8:  # e8m0 is float32's exponent
         return lax.bitcast_convert_type(scale.astype(jnp.uint32) << jnp.uint32(23), jnp.float32)
     return scale.astype(jnp.float32)

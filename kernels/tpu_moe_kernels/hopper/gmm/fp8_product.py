@@ -21,25 +21,22 @@ from tpu_moe_kernels.hopper.packing import SLAB, SLICE
 from tpu_moe_kernels.hopper.ptx import Value, constant
 
 
-def _twin(weights: Ref, rows: Ref, slot: Array, slice_: int, height: int) -> Array:
+def _twin(left: Ref, right: Ref, slice_: int = 0) -> Array:
     def multiply(accumulator: Ref) -> Array:
-        plgpu.wgmma(
-            accumulator,
-            weights,
-            rows.at[slot, pl.ds(0, height), pl.ds(slice_ * SLICE, SLICE)].transpose((1, 0)),
-        )
+        plgpu.wgmma(accumulator, left, right.at[:, pl.ds(slice_ * SLICE, SLICE)].transpose((1, 0)))
         return accumulator[...]
 
-    return pl.run_scoped(multiply, plgpu.ACC((SLAB, height), jnp.float32))
+    return pl.run_scoped(multiply, plgpu.ACC((SLAB, right.shape[0]), jnp.float32))
 
 
 @ptx.with_twin(_twin)
-def fp8_product(weights: Ref, rows: Ref, slot: Array, slice_: int, height: int) -> Array:
-    """`weights[64, 128]` times one slice of `rows[slot, :height]`, transposed."""
+def fp8_product(left: Ref, right: Ref, slice_: int = 0) -> Array:
+    """`left[64, 128]` times one slice of `right`, transposed."""
+    height, depth = right.shape
     shape, count = (SLAB, height), height // 2
     text = ".reg .b64 a, b; wgmma.fence.sync.aligned;"
     # A descriptor has an address, the distance between groups of 8 rows, both over 16, and the swizzle.
-    for i, (name, tiles_across) in enumerate({"a": 1, "b": rows.shape[2] // SLICE}.items()):
+    for i, (name, tiles_across) in enumerate({"a": 1, "b": depth // SLICE}.items()):
         text += f"mov.b64 {name}, {{${count + i}, {tiles_across * TILE_BYTES >> 4 | 1 << 30}}};"
     results = ",".join(f"${i}" for i in range(count))
     for adds in (0, 1, 1, 1):  # 32 bytes deep each
@@ -47,7 +44,7 @@ def fp8_product(weights: Ref, rows: Ref, slot: Array, slice_: int, height: int) 
             f"wgmma.mma_async.sync.aligned.m64n{height}k32.f32.e4m3.e4m3 {{{results}}}, a, b, {adds}, 1, 1;"
         )
         text += "add.s64 a, a, 2; add.s64 b, b, 2;"
-    operand = ref_type(write=False, transforms=async_gather.swizzled(rows.dtype))
+    operand = ref_type(write=False, transforms=async_gather.swizzled(left.dtype))
 
     @plgpu.inline_mgpu(
         arg_types=(operand, operand),
@@ -67,4 +64,4 @@ def fp8_product(weights: Ref, rows: Ref, slot: Array, slice_: int, height: int) 
             lambda _: ptx.vector_of([next(values), next(values)]), shape, plgpu.Layout.WGMMA, jnp.float32
         )
 
-    return run(weights, rows.at[slot])
+    return run(left, right)

@@ -23,9 +23,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from tpu_moe_kernels.hopper import async_gather, lanes
-from tpu_moe_kernels.hopper.gmm import stores
+from tpu_moe_kernels.hopper.gmm import row_consumer, stores
 from tpu_moe_kernels.hopper.gmm.consumer import Consumer, RowStages
-from tpu_moe_kernels.hopper.gmm.schedule import Schedule, Tables, Tile
+from tpu_moe_kernels.hopper.gmm.epilogue import Epilogue
+from tpu_moe_kernels.hopper.gmm.schedule import GroupSchedule, OneTokenSchedule, Schedule, Tables, Tile
 from tpu_moe_kernels.hopper.gmm.tiles import Tiles
 from tpu_moe_kernels.hopper.gmm.weights import Reader, as_operand, reader_for
 from tpu_moe_kernels.hopper.lanes import Ref
@@ -33,7 +34,7 @@ from tpu_moe_kernels.hopper.launch import launch
 from tpu_moe_kernels.hopper.packing import SLAB, SLICE
 from tpu_moe_kernels.hopper.quantize_rows import scaled_rows_type
 from tpu_moe_kernels.hopper.ring import PRODUCER_REGISTERS, Position, Ring
-from tpu_moe_kernels.operands import Activation, Rows, ScaledRows
+from tpu_moe_kernels.operands import Activation, Choices, Rows, ScaledRows
 from tpu_moe_kernels.sizes import round_up
 from tpu_moe_kernels.xla import FP8
 
@@ -45,7 +46,7 @@ class Inputs(NamedTuple):
 
     lhs: Rows
     weights: tuple[Any, ...]  # `Weights`, packed
-    group_sizes: Array
+    groups: Array | Choices  # their sizes, or one token's routes
     first_row: Array | None = None  # int32[1]
     row_scale: Array | None = None
     gather: Array | None = None
@@ -56,11 +57,18 @@ class Inputs(NamedTuple):
 
     @property
     def rows(self) -> int:
+        if isinstance(self.groups, Choices):
+            return self.groups.ids.shape[0]
         return (self.lhs_values if self.gather is None else self.gather).shape[0]
+
+    @property
+    def experts(self) -> int:
+        return self.groups.num_experts if isinstance(self.groups, Choices) else self.groups.shape[0]
 
 
 def scratch_types(inputs: Inputs, tiles: Tiles, out_dtype: Any) -> dict[str, Any]:
-    readers, dtype = [reader_for(weight, tiles) for weight in inputs.weights], inputs.lhs_values.dtype
+    dtype = inputs.lhs_values.dtype
+    readers = [reader_for(weight, tiles, dtype) for weight in inputs.weights]
     partial_sums = (tiles.shares, tiles.splits - 1, len(readers) * tiles.slabs, SLAB, tiles.rows)
     return {
         "rows": RowStages(
@@ -73,11 +81,12 @@ def scratch_types(inputs: Inputs, tiles: Tiles, out_dtype: Any) -> dict[str, Any
         ),
         "weights": [reader.stage_types() for reader in readers],
         "ring": Ring.types(tiles.stages, sum(reader.tma_copies for reader in readers), tiles.consumers),
-        "staging": stores.store_for(out_dtype).staging_type(tiles, out_dtype),
+        "staging": (row_consumer if tiles.by_rows else stores.store_for(out_dtype)).staging_type(
+            tiles, out_dtype
+        ),
         "partial_sums": plgpu.SMEM(partial_sums, jnp.float32) if tiles.splits > 1 else None,
         "meeting": plgpu.Barrier(num_arrivals=tiles.consumers),
-        "tables": Tables.types(inputs.group_sizes.shape[0]),
-        "scheduled": plgpu.Barrier(),
+        "tables": None if isinstance(inputs.groups, Choices) else Tables.types(inputs.experts),
     }
 
 
@@ -99,18 +108,20 @@ def gmm(inputs: Inputs, *, tiles: Tiles, out_dtype: Any, activation: Activation 
         partial_sums: Ref,
         meeting: Ref,
         tables: Tables,
-        scheduled: Ref,
     ) -> None:
         warpgroup = lax.axis_index("warpgroup")
-        readers = [reader_for(w, tiles, stages) for w, stages in zip(refs.weights, weights, strict=True)]
-        schedule = Schedule(tables, tiles, pl.cdiv(shape[1], tiles.columns), refs.group_sizes.shape[0])
-
-        @pl.when(warpgroup == tiles.consumers)
-        def _() -> None:
-            schedule.fill(refs.group_sizes, refs.first_row)
-            plgpu.barrier_arrive(scheduled)
-
-        plgpu.barrier_wait(scheduled)
+        readers = [
+            reader_for(w, tiles, rows.values.dtype, stages)
+            for w, stages in zip(refs.weights, weights, strict=True)
+        ]
+        is_producer, column_tiles = warpgroup == tiles.consumers, pl.cdiv(shape[1], tiles.columns)
+        schedule: Schedule
+        if isinstance(refs.groups, Choices):
+            schedule = OneTokenSchedule(tiles, column_tiles, refs.groups)
+        else:
+            schedule = GroupSchedule(tiles, column_tiles, tables, refs.experts)
+            pl.when(is_producer)(functools.partial(schedule.fill, refs.groups, refs.first_row))
+            plgpu.barrier_wait(tables.filled)
 
         def produce() -> None:
             if tiles.lends_registers:
@@ -119,12 +130,14 @@ def gmm(inputs: Inputs, *, tiles: Tiles, out_dtype: Any, activation: Activation 
             ring.drain(schedule.for_each_tile(load_tile, Position.start()))
 
         def consume() -> None:
-            store = stores.store_for(out_dtype)(out, staging, meeting, tiles, width)
-            Consumer(readers, rows, ring, partial_sums, tiles, steps, refs.row_scale, activation, store).run(
-                schedule
-            )
+            shared: Any = readers, rows, ring, tiles, steps, Epilogue(readers, refs.row_scale, activation)
+            if tiles.by_rows:
+                row_consumer.RowConsumer(*shared, out, staging, width).run(schedule)
+            else:
+                store = stores.store_for(out_dtype)(out, staging, meeting, tiles, width)
+                Consumer(*shared, store, partial_sums).run(schedule)
 
-        lax.cond(warpgroup == tiles.consumers, produce, consume)
+        lax.cond(is_producer, produce, consume)
 
     return launch(
         body,
@@ -153,8 +166,8 @@ def _load_tile(
         rows = tile.first_row + in_tile
         wanted = (in_tile < tile.rows) & (rows < refs.rows)
         if refs.gather is not None:
-            rows = lax.div(lanes.load(refs.gather, (rows,), lanes.strided(rows.shape)), jnp.int32(top_k))
-        return jnp.where(wanted, rows, -1)
+            rows = lanes.load(refs.gather, (rows,), lanes.strided(rows.shape))
+        return jnp.where(wanted, lax.div(rows, jnp.int32(top_k)), -1)
 
     rows = source_rows(async_gather.row_numbers(height))
     scale_rows = None if stages.scales is None else source_rows(async_gather.row_numbers(height, 1))

@@ -76,7 +76,7 @@ def choose_tiles(inputs: kernel.Inputs, out_dtype: Any, sm_count: int) -> tiles.
     whole_steps = round_up(first.depth, SLICE) if 8 in bits else None
     problem = tiles.Problem(
         rows=inputs.rows,
-        groups=len(inputs.group_sizes),
+        groups=inputs.experts,
         depth=first.depth,
         width=first.width,
         weights=len(inputs.weights),

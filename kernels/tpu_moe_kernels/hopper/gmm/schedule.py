@@ -4,6 +4,7 @@ A group's rows are split evenly over as few row tiles as hold them. Tiles are nu
 group, row tiles first, so that blocks running at the same time share a weight and HBM sends it once.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from tpu_moe_kernels.hopper import lanes
 from tpu_moe_kernels.hopper.gmm.tiles import Tiles
 from tpu_moe_kernels.hopper.lanes import Ref
+from tpu_moe_kernels.operands import Choices
 
 BAND = 16  # row tiles that cross all the columns before the next ones start, so their rows stay in L2
 
@@ -32,11 +34,12 @@ class Tables(NamedTuple):
     rows_before: Ref
     tiles_before: Ref
     warp_totals: Ref
+    filled: Ref  # a barrier
 
     @staticmethod
     def types(groups: int) -> "Tables":
         counts = plgpu.SMEM((groups + 1,), jnp.int32)
-        return Tables(counts, counts, plgpu.SMEM((2, lanes.WARPS), jnp.int32))
+        return Tables(counts, counts, plgpu.SMEM((2, lanes.WARPS), jnp.int32), plgpu.Barrier())
 
 
 def _div(a: Array, b: Array | int) -> Array:
@@ -45,15 +48,28 @@ def _div(a: Array, b: Array | int) -> Array:
 
 
 @dataclass(frozen=True)
-class Schedule:
-    tables: Tables
+class Schedule(ABC):
     tiles: Tiles
     column_tiles: int
+
+    @abstractmethod
+    def for_each_tile(self, visit: Callable[[Tile, Any], Any], carry: Any) -> Any:
+        """Folds `visit(tile, carry)` over this block's tiles."""
+
+    def _for_each_number(self, count: Array | int, visit: Callable[[Array, Any], Any], carry: Any) -> Any:
+        block, blocks = lax.axis_index("block"), self.tiles.blocks
+        turns = _div(count - block + (blocks - 1), blocks)
+        return lax.fori_loop(0, turns, lambda turn, carry: visit(turn * blocks + block, carry), carry)
+
+
+@dataclass(frozen=True)
+class GroupSchedule(Schedule):
+    tables: Tables
     groups: int
 
     def fill(self, group_sizes: Ref, first_row: Ref | None) -> None:
         """Run by one warpgroup."""
-        rows_before, tiles_before, warp_totals = self.tables
+        rows_before, tiles_before, warp_totals, filled = self.tables
         groups = lanes.chunk_indices(self.groups + 1)
         sizes = [jnp.maximum(lanes.load(group_sizes, (g,), lanes.EACH_THREAD), 0) for g in groups]
         row_tiles = [_div(size + (self.tiles.rows - 1), self.tiles.rows) for size in sizes]
@@ -63,16 +79,14 @@ class Schedule:
                 rows_before, (g,), rows if first_row is None else first_row[0] + rows, lanes.EACH_THREAD
             )
             lanes.store(tiles_before, (g,), tiles * self.column_tiles, lanes.EACH_THREAD)
+        plgpu.barrier_arrive(filled)
 
     def for_each_tile(self, visit: Callable[[Tile, Any], Any], carry: Any) -> Any:
-        block, blocks = lax.axis_index("block"), self.tiles.blocks
-        turns = _div(self.tables.tiles_before[self.groups] - block + (blocks - 1), blocks)
-        return lax.fori_loop(
-            0, turns, lambda turn, carry: visit(self._tile(turn * blocks + block), carry), carry
-        )
+        count = self.tables.tiles_before[self.groups]
+        return self._for_each_number(count, lambda number, carry: visit(self._tile(number), carry), carry)
 
     def _tile(self, number: Array) -> Tile:
-        (rows_before, tiles_before, _), groups = self.tables, self.groups
+        (rows_before, tiles_before, *_), groups = self.tables, self.groups
         group = jnp.int32(0)
         for bit in reversed(range((groups - 1).bit_length())):
             further = jnp.minimum(group + (1 << bit), groups)
@@ -91,3 +105,18 @@ class Schedule:
         rows = _div(size + row_tiles - 1, row_tiles)
         offset = row_tile * rows
         return Tile(group, start + offset, jnp.minimum(rows, size - offset), column_tile * self.tiles.columns)
+
+
+@dataclass(frozen=True)
+class OneTokenSchedule(Schedule):
+    """Each route is a group of one row, so a tile is known after one load and needs no tables."""
+
+    choices: Choices
+
+    def for_each_tile(self, visit: Callable[[Tile, Any], Any], carry: Any) -> Any:
+        def visit_if_here(number: Array, carry: Any) -> Any:
+            route, column_tile = lanes.divide(number, self.column_tiles)
+            tile = Tile(self.choices.expert(route), route, jnp.int32(1), column_tile * self.tiles.columns)
+            return lax.cond(tile.group >= 0, lambda: visit(tile, carry), lambda: carry)
+
+        return self._for_each_number(self.choices.ids.shape[0] * self.column_tiles, visit_if_here, carry)

@@ -20,7 +20,7 @@ from tpu_moe_kernels.hopper.gmm.schedule import Tile
 from tpu_moe_kernels.hopper.gmm.tiles import Tiles
 from tpu_moe_kernels.hopper.lanes import Ref
 from tpu_moe_kernels.hopper.packing import SLAB
-from tpu_moe_kernels.hopper.quantize_rows import quantize_block
+from tpu_moe_kernels.hopper.quantize_rows import store_quantized
 from tpu_moe_kernels.operands import ROW_SCALE_WIDTH
 from tpu_moe_kernels.xla import FP8
 
@@ -78,7 +78,7 @@ def _swizzle(dtype: Any) -> int:
     return 128 if jnp.dtype(dtype).itemsize == 2 else smem.NO_SWIZZLE
 
 
-def _output_rows(tile: Tile, rows_in_tile: Array) -> Array:
+def output_rows(tile: Tile, rows_in_tile: Array) -> Array:
     return jnp.where(rows_in_tile < tile.rows, tile.first_row + rows_in_tile, -1)
 
 
@@ -119,7 +119,7 @@ class FloatStore(Store):
                 self.staging, (self.share, buffer, i, *whole), _SLAB_ROWS, _swizzle(self.staging.dtype)
             )
             rows, columns = (lanes.iota(values.shape, axis, _SLAB_ROWS) for axis in (0, 1))
-            index = _output_rows(tile, piece * PIECE + rows), tile.first_column + slab * SLAB + columns
+            index = output_rows(tile, piece * PIECE + rows), tile.first_column + slab * SLAB + columns
             lanes.store(self.out, index, values, _SLAB_ROWS, runs=True)
 
     def drain(self) -> None:
@@ -141,13 +141,10 @@ class QuantizingStore(Store):
 
         count, layout = self.staging.shape[0] // self.tiles.consumers, lanes.row_per_warp(4)
         first = self.share * count
-        rows = _output_rows(tile, row + first + lanes.iota((count,), 0, layout.reduce(1)))
+        rows = output_rows(tile, row + first + lanes.iota((count,), 0, layout.reduce(1)))
         for column in range(0, self.tiles.columns, ROW_SCALE_WIDTH):
             block = smem.read(self.staging, (pl.ds(first, count), pl.ds(column, ROW_SCALE_WIDTH)), layout)
-            first_column = tile.first_column + column
-            if self.width % ROW_SCALE_WIDTH:  # columns past the end must not set the scale
-                block = jnp.where(first_column + lanes.iota(block.shape, 1, layout) < self.width, block, 0.0)
-            quantize_block(self.out, block, rows, first_column, layout)
+            store_quantized(self.out, block, rows, tile.first_column + column, self.width, layout)
         self.meet()
 
 

@@ -24,6 +24,8 @@ STORE_CYCLES = 8  # for each row of a tile
 OVERLAP = 4  # an SM's time and HBM's combine as this norm: they overlap well unless they are alike
 MOST_STAGES = 4  # more only lengthen HBM's queues
 MOST_OPERANDS = 8  # for a consumer in one step, which is unrolled
+FEW_ROWS = 32  # up to here, warps multiply decoded operands sooner than wgmma does
+BY_ROWS_CYCLES = 165
 SHORT = 32  # tiles this short need few registers, so they may have more consumers
 
 
@@ -37,6 +39,7 @@ class Tiles:
     blocks: int
     stages: int = 2
     store_buffers: int = 1
+    by_rows: bool = False  # the consumers take 64 rows each of the same slabs; for fp8 rows only
 
     @property
     def rows(self) -> int:
@@ -45,7 +48,7 @@ class Tiles:
     @property
     def shares(self) -> int:
         """Into how many runs of slabs the consumers cut a tile."""
-        return self.consumers // self.splits
+        return 1 if self.by_rows else self.consumers // self.splits
 
     @property
     def columns(self) -> int:
@@ -129,6 +132,11 @@ def _heights(problem: Problem) -> Iterator[tuple[int, ...]]:
 
 
 def _candidates(problem: Problem) -> Iterator[Tiles]:
+    if problem.fp8_rows and problem.group_size(0) > 64:
+        slabs, blocks = 4 // problem.weights, problem.sm_count
+        yield Tiles(
+            heights=(128,), consumers=2, splits=1, slabs=slabs, depth=SLICE, blocks=blocks, by_rows=True
+        )
     least_depth = SLICE if problem.weight_bits < 16 else 64
     depths = [
         depth
@@ -178,7 +186,7 @@ def _cycles(problem: Problem, tiles: Tiles, share: float) -> float:
     # One tile on its SM. wgmma takes the longer of its arithmetic and its reads from SMEM.
     operand_cycles = max(2 * height, 64 + 1.6 * height) * (1.3 if tiles.consumers == 1 else 1)
     if problem.fp8_rows:
-        operand_cycles = 24 + 1.7 * height  # scaling the products costs most of what fp8 saves
+        operand_cycles = BY_ROWS_CYCLES if tiles.by_rows else 24 + 1.7 * height  # mostly for the scales
     if problem.decodes:
         operand_cycles = max(2.1 * height, DECODE_CYCLES[tiles.consumers] + height / 2)
     compute = (

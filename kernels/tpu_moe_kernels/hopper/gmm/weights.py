@@ -22,6 +22,7 @@ from tpu_moe_kernels.hopper.gmm.schedule import Tile
 from tpu_moe_kernels.hopper.gmm.tiles import Tiles
 from tpu_moe_kernels.hopper.lanes import Ref
 from tpu_moe_kernels.hopper.packing import SLAB, SLICE
+from tpu_moe_kernels.hopper.ptx import Layout
 from tpu_moe_kernels.operands import Transposed, Weight
 
 Loader = Callable[[Array, Array, Ref], None]  # of a step, its slot and its barrier
@@ -45,10 +46,10 @@ def as_operand(weight: Any) -> Any:
     return dataclasses.replace(weight, values=values, scale=scale, first_expert=first_expert)
 
 
-def reader_for(weight: Weight | Transposed, tiles: Tiles, stages: Any = None) -> "Reader":
+def reader_for(weight: Weight | Transposed, tiles: Tiles, dtype: Any, stages: Any = None) -> "Reader":
     if isinstance(weight, Transposed):
-        return TransposedReader(weight, tiles, stages)
-    return (FloatReader if weight.scale is None else QuantizedReader)(weight, tiles, stages)
+        return TransposedReader(weight, tiles, dtype, stages)
+    return (FloatReader if weight.scale is None else QuantizedReader)(weight, tiles, dtype, stages)
 
 
 def _expert(weight: Weight, tile: Tile) -> Array:
@@ -63,6 +64,7 @@ def _swizzled_stages(shape: tuple[int, ...], dtype: Any) -> Any:
 class Reader(ABC):
     weight: Any  # inside the kernel, of GMEM refs
     tiles: Tiles
+    dtype: Any  # of the rows
     stages: dict[str, Ref]
     decodes: ClassVar[bool] = False
 
@@ -75,8 +77,8 @@ class Reader(ABC):
         """What starts the copies of one step of a tile."""
 
     @abstractmethod
-    def operand(self, slot: Array, slab: Array, slice_: Array | int, half: int, dtype: Any) -> Any:
-        """Part `2 * slice_ + half` of a slab, transposed: `[64, 64]` of `dtype`, in SMEM or registers."""
+    def operand(self, slot: Array, slab: Array, slice_: Array | int, half: int) -> Any:
+        """Part `2 * slice_ + half` of a slab, transposed: `[64, 64]` of the rows' dtype, in SMEM or registers."""
 
     @property
     def tma_copies(self) -> int:
@@ -85,15 +87,15 @@ class Reader(ABC):
     def _copy(self, window: Ref, name: str, slot: Array, barrier: Ref) -> None:
         plgpu.copy_gmem_to_smem(window, self.stages[name].at[slot], barrier)
 
-    def column_terms(self, tile: Tile, slab: Array) -> tuple[Array | None, Array | None]:
+    def column_terms(
+        self, tile: Tile, slab: Array | int, layout: Layout
+    ) -> tuple[Array | None, Array | None]:
         """A slab's scale that spans the whole depth, and its bias."""
         weight, expert = self.weight, _expert(self.weight, tile)
 
         def by_column(source: Ref) -> Array:
-            columns = (
-                weight.first_column + tile.first_column + slab * SLAB + lanes.iota((SLAB,), 0, EACH_COLUMN)
-            )
-            return lanes.load(source, (expert, columns), EACH_COLUMN).astype(jnp.float32)
+            columns = weight.first_column + tile.first_column + slab * SLAB + lanes.iota((SLAB,), 0, layout)
+            return lanes.load(source, (expert, columns), layout).astype(jnp.float32)
 
         scale = by_column(weight.scale) if packing.scale_kind(weight) == "channel" else None
         if weight.global_scale is not None:
@@ -119,7 +121,7 @@ class FloatReader(Reader):
 
         return load
 
-    def operand(self, slot: Array, slab: Array, slice_: Array | int, half: int, dtype: Any) -> Any:
+    def operand(self, slot: Array, slab: Array, slice_: Array | int, half: int) -> Any:
         rows = pl.ds((2 * slice_ + half) * PART, PART)
         return self.stages["values"].at[slot, rows, pl.ds(slab * SLAB, SLAB)].transpose((1, 0))
 
@@ -145,12 +147,12 @@ class TransposedReader(Reader):
 
         return load
 
-    def operand(self, slot: Array, slab: Array, slice_: Array | int, half: int, dtype: Any) -> Any:
+    def operand(self, slot: Array, slab: Array, slice_: Array | int, half: int) -> Any:
         return self.stages["values"].at[
             slot, pl.ds(slab * SLAB, SLAB), pl.ds((2 * slice_ + half) * PART, PART)
         ]
 
-    def column_terms(self, tile: Tile, slab: Array) -> tuple[None, None]:
+    def column_terms(self, tile: Tile, slab: Array | int, layout: Layout) -> tuple[None, None]:
         return None, None
 
 
@@ -164,6 +166,15 @@ class QuantizedReader(Reader):
     @property
     def _has_nibbles(self) -> bool:
         return self.weight.values.dtype == jnp.uint32
+
+    @property
+    def _decodes_in_one_step(self) -> bool:
+        return (
+            self._has_nibbles
+            and self.dtype == jnp.bfloat16
+            and list(self._group_arrays) == ["scale"]
+            and decoders.holds_scales(self.dtype, self.weight.scale.dtype)
+        )
 
     @property
     def _rows_per_slab(self) -> int:
@@ -221,13 +232,15 @@ class QuantizedReader(Reader):
 
         return load
 
-    def operand(self, slot: Array, slab: Array, slice_: Array | int, half: int, dtype: Any) -> Any:
-        code_dtype, place = packing.code_dtype(self.weight), (slot, slab, slice_, half)
+    def operand(self, slot: Array, slab: Array, slice_: Array | int, half: int) -> Any:
+        code_dtype, place, dtype = packing.code_dtype(self.weight), (slot, slab, slice_, half), self.dtype
         if self._has_nibbles:
             index = slot, slice_, pl.ds(slab * 8 + half * 4, 4), pl.ds(0, 128)
-            decoded, offset = decoders.nibbles(
-                smem.read(self.stages["values"], index, decoders.WORDS), code_dtype, dtype
-            )
+            words = smem.read(self.stages["values"], index, decoders.WORDS)
+            if self._decodes_in_one_step:
+                scales = self._by_group("scale", *place, lambda s: decoders.to_float32(s).astype(dtype))
+                return decoders.scaled_nibbles(words, code_dtype, scales)
+            decoded, offset = decoders.nibbles(words, code_dtype, dtype)
         else:
             decoded, offset = decoders.bytes_(self.codes(slot, slab, slice_), half, dtype), 0
         offset += packing.code_offset(code_dtype)
@@ -242,18 +255,26 @@ class QuantizedReader(Reader):
 
         slab_scale = self.slab_scale(slot, slab, slice_)
 
-        def scales(convert: Callable[[Array], Array]) -> Array:
+        def each_scale(convert: Callable[[Array], Array]) -> Array:
             if slab_scale is None:
                 return self._by_group("scale", *place, convert)
             return plgpu.layout_cast(jnp.broadcast_to(convert(slab_scale), decoded.shape), plgpu.Layout.WGMMA)
 
-        return decoders.scaled(decoded, scales, self.weight.scale.dtype)
+        return decoders.scaled(decoded, each_scale, self.weight.scale.dtype)
 
-    def codes(self, slot: Array, slab: Array, slice_: Array | int) -> Ref:
-        """One slice of a slab of 8-bit codes, transposed and not scaled: `[64, 128]` in SMEM."""
-        return self.stages["values"].at[slot, slice_, pl.ds(slab * SLAB, SLAB)]
+    def column_terms(
+        self, tile: Tile, slab: Array | int, layout: Layout
+    ) -> tuple[Array | None, Array | None]:
+        scale, bias = super().column_terms(tile, slab, layout)
+        if self._decodes_in_one_step:
+            scale = jnp.float32(decoders.HEADROOM) * (1.0 if scale is None else scale)
+        return scale, bias
 
-    def slab_scale(self, slot: Array, slab: Array, slice_: Array | int) -> Array | None:
+    def codes(self, slot: Array, slab: Array | int, slice_: Array | int, slabs: int = 1) -> Ref:
+        """One slice of some slabs of 8-bit codes, transposed and not scaled: `[64 * slabs, 128]` in SMEM."""
+        return self.stages["values"].at[slot, slice_, pl.ds(slab * SLAB, slabs * SLAB)]
+
+    def slab_scale(self, slot: Array, slab: Array | int, slice_: Array | int) -> Array | None:
         return self.stages["slab_scale"][slot, slice_, slab] if "slab_scale" in self.stages else None
 
     def _by_group(

@@ -24,6 +24,8 @@ FORMATS = {
     "fp8": ("fp8", {}, None),
     "int8-zeros": ("int8", {"block_shape": (64, 1), "zero_point": True}, None),
     "int4-zeros": ("int4", {"block_shape": (32, 1), "zero_point": True}, None),
+    "int4": ("int4", {}, None),
+    "int4-small-groups": ("int4", {"block_shape": (32, 1)}, None),
     "mxfp4": ("mxfp4", {}, None),
     "nvfp4": ("nvfp4", {}, None),
 }
@@ -41,13 +43,83 @@ def skewed_layer(name, tokens, hidden=1024, intermediate=448, num_experts=24, to
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [3, 4001])
+@pytest.mark.parametrize("tokens", [1, 3, 4001])
 @pytest.mark.parametrize("name", FORMATS)
 def test_short_and_tall_tiles_of_each_format(name, tokens):
     arguments, options = skewed_layer(name, tokens)
     first = GPU.check(tpu_moe.fused_moe_gmm, *arguments, **options)
     repeats = [tpu_moe.fused_moe_gmm(*arguments, **options).view(jnp.uint16) for _ in range(20)]
     assert all(jnp.array_equal(repeat, first.view(jnp.uint16)) for repeat in repeats)
+
+
+def on_gpu(*values):
+    return pytest.param(False, *values, marks=pytest.mark.gpu)
+
+
+def interpreted(*values):
+    return pytest.param(True, *values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("emulated", "tokens", "hidden", "intermediate", "gated", "dtype"),
+    [
+        on_gpu(9001, 1152, 1280, True, "bfloat16"),  # the last batches of scales are 1 and 2 steps long
+        on_gpu(9001, 128, 328, False, "bfloat16"),
+        on_gpu(2000, 2088, 384, True, "float16"),
+        interpreted(140, 1152, 64, True, "bfloat16"),
+    ],
+)
+def test_tall_fp8_tiles(emulated, tokens, hidden, intermediate, gated, dtype):
+    rng, count = np.random.default_rng(0), 2 if emulated else 12
+    experts = random_experts(rng, count, hidden, intermediate, dtype, biases=True, gated=gated)
+    # Unlike scales, so that a row or a slice with its neighbour's shows.
+    sizes = np.repeat(2.0 ** rng.uniform(-3, 1, (tokens, -(-hidden // 128))), 128, axis=1)[:, :hidden]
+    x = (normal(rng, (tokens, hidden), "float32") * sizes).astype(dtype)
+    routing = dataclasses.replace(random_routing(rng, tokens, count + 1, 2, skew=2.0), on_input=not gated)
+    target, arguments = Target("hopper", emulated, dtype=dtype), (x, experts.quantize("fp8"), routing)
+    with target.active():
+        assert "by rows" in tpu_moe.explain(*arguments, activation_dtype=FP8)
+    target.check(tpu_moe.fused_moe_gmm, *arguments, activation_dtype=FP8)
+
+
+@pytest.mark.parametrize("emulated", [on_gpu(), interpreted()])
+@pytest.mark.parametrize("name", ["bf16", "fp8-activations", "int4-small-groups"])
+def test_one_token_needs_no_sort(emulated, name):
+    (x, experts, _), options = skewed_layer(name, 1, hidden=128, intermediate=64, num_experts=4)
+    ids = [[6, 2, -1, 3, 6, 7, 2**31 - 1, 4]]  # the shard has 3 to 6
+    weights = [[0.5, np.nan, np.nan, 1.0, 0.25, np.inf, np.nan, 2.0]]
+    arguments = x, experts, tpu_moe.Routing(jnp.asarray(ids), jnp.asarray(weights))
+    target = dataclasses.replace(GPU, emulated=emulated)
+    with target.active():
+        assert "hopper_sort_routes" not in tpu_moe.explain(*arguments, **options)
+    target.check(tpu_moe.fused_moe_gmm, *arguments, expert_offset=3, **options)
+
+
+@pytest.mark.parametrize(("emulated", "rows"), [on_gpu(16), on_gpu(128), interpreted(8)])
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4, jnp.float4_e2m1fn])
+def test_every_4_bit_code_is_rounded_once_with_the_smallest_and_largest_scales(emulated, rows, dtype):
+    rng = np.random.default_rng(0)
+    codes = jnp.asarray(rng.integers(0, 16, (1, 128, 64)), jnp.uint4).view(dtype)
+    exponents = np.linspace(-85, 33, 2 * 64).round().reshape(1, 64, 2).swapaxes(1, 2)
+    scale = jnp.asarray(rng.uniform(1, 2, exponents.shape) * 2**exponents, jnp.bfloat16)
+    picked = rng.permutation(128)[:rows]
+    weight = tpu_moe.Quantized(codes, scale, block_shape=(64, 1))
+    target = dataclasses.replace(GPU, emulated=emulated)
+    result = target.run(tpu_moe.gmm, jnp.eye(128, dtype=jnp.bfloat16)[picked], weight, [rows])
+    exact = np.asarray(codes[0]).astype(np.float32) * np.asarray(scale[0]).astype(np.float32).repeat(
+        64, axis=0
+    )
+    np.testing.assert_array_equal(result, exact[picked].astype(jnp.bfloat16))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [1030, 2880, 7168])
+def test_a_large_sum_of_mostly_absent_rows(width):
+    rng, routes = np.random.default_rng(0), 4100 * 3
+    x = normal(rng, (500, width), "bfloat16").at[0].set(jnp.nan)
+    valid = rng.random(routes) < 0.3
+    indices = np.where(valid, rng.integers(1, 600, routes), 0).astype(np.int32)
+    GPU.check(tpu_moe.ragged_gather_reduce, x, indices, rng.random(routes, np.float32), valid, 3)
 
 
 @pytest.mark.gpu
@@ -68,10 +140,7 @@ def test_the_sort_is_stable(tokens, top_k, experts):
 
 @pytest.mark.parametrize(
     ("emulated", "sizes", "depth", "width"),
-    [
-        pytest.param(False, [700, 0, 3, 64, 1501, 130], 328, 576, marks=pytest.mark.gpu),
-        pytest.param(True, [3, 0, 135], 72, 64, marks=pytest.mark.slow),
-    ],
+    [on_gpu([700, 0, 3, 64, 1501, 130], 328, 576), interpreted([3, 0, 135], 72, 64)],
 )
 def test_gradients_of_long_groups_beside_rows_of_nan(emulated, sizes, depth, width):
     rng, rows = np.random.default_rng(0), sum(sizes)
@@ -110,6 +179,7 @@ def test_any_problem_gets_tiles_that_suit_the_kernel(seed):
             weight_bits=bits,
             fp8_rows=bits == 8 and rng.random() < 0.5,
             fp8_out=rng.random() < 0.3,
+            row_shares=(1, 0.125),
             whole_steps=None if bits == 16 else -(-depth // 128) * 128,
             sm_count=132,
         )

@@ -79,21 +79,29 @@ def start_rows(
     _start(copy, source, rows, first_column, stages, slot, swizzled(stages.dtype), clear)
 
 
-def _scales_twin(source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array) -> None:
-    stages[slot] = _gather_twin(source, rows, first_column, stages.shape[:0:-1]).T
+def _scales_twin(
+    source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array, repeats: int = 1
+) -> None:
+    stages[slot] = _gather_twin(source, rows[::repeats], first_column, stages.shape[:0:-1]).T
 
 
 @ptx.with_twin(_scales_twin)
-def start_scales(source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array) -> None:
-    """`stages[slot, c, r] = source[rows[r], first_column + c]`, for float32. A thread takes a row."""
+def start_scales(
+    source: Ref, rows: Array, first_column: Array, stages: Ref, slot: Array, repeats: int = 1
+) -> None:
+    """`stages[slot, c, r] = source[rows[r], first_column + c]`, for float32.
+
+    `repeats` neighbouring threads share a row.
+    """
     _, columns, count = stages.shape
 
     def copy(copy_column: Callable[..., None], stage: Value, first_byte: Value) -> None:
-        target = _sum(stage, arith.muli(ptx.thread_in_warpgroup(), constant(4)))
-        for c in range(columns):
-            copy_column(
-                _sum(first_byte, constant(4 * c)), _sum(target, constant(4 * c * count)), 4, 4 * lanes.THREADS
-            )
+        thread = ptx.thread_in_warpgroup()
+        row, own_column = arith.divui(thread, constant(repeats)), arith.remui(thread, constant(repeats))
+        for first in range(0, columns, repeats):
+            byte = arith.muli(_sum(own_column, constant(first)), constant(4))
+            target = _sum(stage, arith.muli(byte, constant(count)), arith.muli(row, constant(4)))
+            copy_column(_sum(first_byte, byte), target, 4, 4 * lanes.THREADS // repeats)
 
     _start(copy, source, rows, first_column, stages, slot, (), False)
 

@@ -24,7 +24,6 @@ from tpu_moe_kernels.hopper import ptx
 from tpu_moe_kernels.hopper.compat import ref_type
 from tpu_moe_kernels.hopper.ptx import Layout, Value
 
-NC = ""
 THREADS = 128
 WARP = 32
 WARPS = THREADS // WARP
@@ -61,7 +60,8 @@ def widest_vector(columns: int, *dtypes: Any) -> int:
 
 def divide(number: Array, divisor: int) -> tuple[Array, Array]:
     """`divmod` for a scalar that is not negative."""
-    return lax.div(number, jnp.int32(divisor)), lax.rem(number, jnp.int32(divisor))
+    quotient = lax.div(number.astype(jnp.uint32), jnp.uint32(divisor)).astype(jnp.int32)
+    return quotient, number - quotient * divisor
 
 
 def block_position(minor_size: int) -> tuple[Array, Array]:
@@ -71,22 +71,26 @@ def block_position(minor_size: int) -> tuple[Array, Array]:
 
 @dataclass(frozen=True)
 class RowChunks:
-    """Cuts a row into chunks of one vector for each thread."""
+    """Cuts a row into chunks of `repeats` vectors for each thread."""
 
     width: int
     vector: int
+    repeats: int = 1
+
+    @property
+    def size(self) -> int:
+        return THREADS * self.vector * self.repeats
 
     @property
     def count(self) -> int:
-        return pl.cdiv(self.width, THREADS * self.vector)
+        return pl.cdiv(self.width, self.size)
 
     @property
     def layout(self) -> Layout:
-        return strided((THREADS * self.vector,), self.vector)
+        return strided((self.size,), self.vector)
 
     def columns(self, chunk: Array | int) -> Array:
-        size = THREADS * self.vector
-        return chunk * size + iota((size,), 0, self.layout)
+        return chunk * self.size + iota((self.size,), 0, self.layout)
 
 
 def _index_shape(index: Index) -> tuple[int, ...]:
@@ -241,7 +245,7 @@ def _load_bytes(
     word, count = _words(size)
     fields = [f"${i}" for i in range(count)]
     zeros = "".join(f"mov.b{max(word.width, 16)} {field}, 0; " for field in fields)
-    instruction = f"ld.{_space(memref)}{NC}.{_suffix(size)}"
+    instruction = f"ld.{_space(memref)}.{_suffix(size)}"
     loaded = ptx.emit(
         f"{zeros} @${count + 1} {instruction} {{{','.join(fields)}}}, [${count}];",
         *_locate(memref, indices, register, position),

@@ -1,7 +1,7 @@
 """`out[t] = factor * sum(weights[t, j] * x[rows[t, j]] for j in range(K) if rows[t, j] >= 0)`.
 
-A block sums up to 16 bytes a thread for one token, with up to 16 rows in flight. Rows that are masked
-out are not read.
+A block sums a run of one token's columns, with up to 16 rows in flight. Rows that are masked out are not
+read, except the few of a single token.
 """
 
 import functools
@@ -18,6 +18,7 @@ from tpu_moe_kernels.operands import Choices
 
 NAME = "hopper_ragged_gather_reduce"
 ROWS_IN_FLIGHT = 16
+MANY_ELEMENTS = 2**22  # from here on, the results need several waves of blocks
 
 
 class Terms(NamedTuple):
@@ -36,10 +37,8 @@ def ragged_gather_reduce(
 ) -> Array:
     """`shape` is `(T, K)`."""
     (tokens, top_k), width = shape, x.shape[1]
-    batch = max(size for size in range(1, ROWS_IN_FLIGHT + 1) if top_k % size == 0)
-    vector = lanes.widest_vector(width, x.dtype, out_dtype)
-    # With no indices to wait for, narrower blocks cost nothing and end more evenly.
-    chunks = lanes.RowChunks(width, min(vector, 2) if terms.rows is None else vector)
+    chunks, in_flight = _chunks(tokens, width, lanes.widest_vector(width, x.dtype, out_dtype), terms)
+    batch = max(size for size in range(1, in_flight + 1) if top_k % size == 0)
 
     def body(x_ref: Ref, refs: Terms, out_ref: Ref) -> None:
         token, chunk = lanes.block_position(chunks.count)
@@ -72,6 +71,17 @@ def ragged_gather_reduce(
     return launch(body, x, terms, name=NAME, out_type=out_type, blocks=tokens * chunks.count)
 
 
+def _chunks(tokens: int, width: int, vector: int, terms: Terms) -> tuple[lanes.RowChunks, int]:
+    """A block's columns, and how many rows it may have in flight."""
+    if terms.rows is None:  # with no indices to wait for, narrower blocks cost nothing and end more evenly
+        return lanes.RowChunks(width, min(vector, 2)), ROWS_IN_FLIGHT
+    if tokens * width <= MANY_ELEMENTS:
+        return lanes.RowChunks(width, vector), ROWS_IN_FLIGHT
+    # Registers that wait for absent rows load nothing, so spend them on more columns.
+    repeats = min(lanes.RowChunks(width, vector).count, 4)
+    return lanes.RowChunks(width, vector, repeats), 4 // repeats
+
+
 def _add_if_placed(total: Array, row: Array, weight: Array | float, place: Array) -> Array:
-    """A branch and not a select: on an expert shard, converting the absent rows takes longer than HBM does."""
+    """A branch and not a select, since on an expert shard most rows are absent."""
     return lax.cond(place >= 0, lambda: total + row.astype(jnp.float32) * weight, lambda: total)

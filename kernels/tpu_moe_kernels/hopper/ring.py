@@ -68,7 +68,10 @@ class Ring(NamedTuple):
         carry: Any,
         for_wgmma: bool = True,
     ) -> tuple[Array, Any]:
-        """Folds `use(slot, carry)` over the next stages. No wgmma may be in flight when it returns."""
+        """Folds `use(slot, carry)` over the next stages. No wgmma may be in flight when it returns.
+
+        With `for_wgmma`, it first makes the `cp.async` data visible to wgmma.
+        """
 
         def step(_: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
             slot, carry = state

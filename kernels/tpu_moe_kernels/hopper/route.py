@@ -30,6 +30,7 @@ def route(
     logits: Array, bias: Array | None, valid: Array | None, *, options: RouterOptions
 ) -> tuple[Array, Array]:
     tokens, experts = logits.shape
+    ranks_on_scores = bias is not None or options.groups is not None
 
     def body(logits_ref: Ref, bias_ref: Ref, valid_ref: Ref, ids_ref: Ref, weights_ref: Ref) -> None:
         def logits_of(ids: Array) -> Array:
@@ -38,7 +39,7 @@ def route(
         expert = _positions(experts)
         ranking = jnp.where(expert < experts, logits_of(expert), -jnp.inf)
         score = _scorer(options.score, ranking)
-        if bias_ref is not None or options.groups is not None:
+        if ranks_on_scores:
             ranking = score(ranking)
         if bias_ref is not None:
             ranking += lanes.load(bias_ref, (expert,), LAYOUT).astype(jnp.float32)
@@ -53,9 +54,13 @@ def route(
             lambda j, best, ids: jnp.where(choice == j, _spread(best, ids), ids),
             choice,
         )
-        weights = jnp.where(choice < options.top_k, score(logits_of(ids)), 0.0)
-        if options.renormalize:
-            weights /= _spread(weights.sum(axis=1) + RENORMALIZE_EPSILON, weights)
+        chosen = jnp.where(choice < options.top_k, logits_of(ids), -jnp.inf)
+        if options.score == "softmax" and options.renormalize and not ranks_on_scores:
+            weights = _scorer("softmax", chosen)(chosen)  # the other experts cancel out
+        else:
+            weights = jnp.where(choice < options.top_k, score(chosen), 0.0)
+            if options.renormalize:
+                weights /= _spread(weights.sum(axis=1) + RENORMALIZE_EPSILON, weights)
         weights *= options.scale
         if valid_ref is not None:
             is_token = lanes.load(valid_ref, (_tokens(ids),), LAYOUT) != 0
@@ -110,7 +115,7 @@ def _flip_negatives(bits: Array) -> Array:
 
 def _to_keys(x: Array) -> Array:
     bits = lax.bitcast_convert_type(jnp.where(x == 0, 0.0, x), jnp.int32)  # 0.0 and -0.0 are a tie
-    return jnp.maximum(_flip_negatives(bits), OUT_OF_PLAY + 1)
+    return jnp.where(x == x, _flip_negatives(bits), ~OUT_OF_PLAY)  # a NaN is chosen, and so shows
 
 
 def _from_keys(keys: Array) -> Array:
@@ -121,7 +126,8 @@ def _take_best(keys: Array) -> tuple[Array, Array, Array]:
     """Each token's largest key, its lowest position, and the keys without it."""
     position = _positions(keys.shape[1])
     largest = keys.max(axis=1)
-    best = jnp.where(keys == _spread(largest, keys), position, keys.shape[1]).min(axis=1)
+    # Mosaic GPU has the one-instruction maximum, and no such minimum.
+    best = -jnp.where(keys == _spread(largest, keys), -position, OUT_OF_PLAY).max(axis=1)
     return largest, best, jnp.where(position == _spread(best, keys), OUT_OF_PLAY, keys)
 
 

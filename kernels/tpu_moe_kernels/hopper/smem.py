@@ -1,4 +1,4 @@
-"""Moves whole blocks between registers and SMEM that is not tiled.
+"""Moves whole blocks between registers and SMEM that is not tiled, and rows from there to GMEM.
 
 `plgpu.load` and `ref[...] = ` would do, but Mosaic then searches for a tiling of the ref, which is slow
 and may fail. An index here has a scalar or a `pl.ds` for each axis, and is not checked.
@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-from tpu_moe_kernels.hopper import ptx
+from tpu_moe_kernels.hopper import lanes, ptx
 from tpu_moe_kernels.hopper.compat import ref_type
 from tpu_moe_kernels.hopper.lanes import Ref
 from tpu_moe_kernels.hopper.ptx import Layout, Value
@@ -81,3 +81,45 @@ def write(ref: Ref, index: Index, values: Array, swizzle: int = NO_SWIZZLE, tran
         source.store_untiled(target, swizzle=swizzle, optimized=False)
 
     run(ref, _starts(index), values)
+
+
+def _send_twin(source: Ref, out: Ref, corner: tuple[Array, Array], shape: tuple[Array, int]) -> None:
+    rows, columns = jnp.indices((source.shape[0], shape[1]), jnp.int32)
+    index = jnp.where(rows < shape[0], corner[0] + rows, -1), corner[1] + columns
+    lanes.store(out, index, source[...][:, : shape[1]], None, runs=True)
+
+
+@ptx.with_twin(_send_twin)
+def send_rows(source: Ref, out: Ref, corner: tuple[Array, Array], shape: tuple[Array, int]) -> None:
+    """Starts to copy the first `shape` of `source` to `corner` of `out`, as far as that reaches.
+
+    TMA's tiles have a fixed height, so each row is a copy of its own, in whole runs of 16 bytes.
+    """
+    (first_row, first_column), (count, columns), size = corner, shape, out.dtype.itemsize
+    length = jnp.minimum(columns, out.shape[1] - first_column) * size
+
+    @plgpu.inline_mgpu(arg_types=(ref_type(write=False), ref_type(write=True), [ptx.SCALAR] * 4))
+    def run(_: Any, source_memref: Value, out_memref: Value, scalars: Sequence[Any]) -> None:
+        # A warp starts its copies one by one, so the rows are dealt out over the warps.
+        ptx.emit(
+            ".reg .b32 row, warp, from; .reg .b64 to; .reg .pred wanted;"
+            "shr.u32 warp, $0, 5; and.b32 row, $0, 31; mad.lo.u32 row, row, 4, warp;"
+            f"setp.lt.s32 wanted, row, $4; mad.lo.u32 from, row, {source.shape[1] * size}, $1;"
+            f"add.u32 row, row, $3; setp.lt.and.u32 wanted, row, {out.shape[0]}, wanted;"
+            f"mad.wide.u32 to, row, {out.shape[1] * size}, $2; mad.wide.u32 to, $5, {size}, to;"
+            "@wanted cp.async.bulk.global.shared::cta.bulk_group [to], [from], $6;"
+            "cp.async.bulk.commit_group;",
+            ptx.thread_in_warpgroup(),
+            ptx.address(source_memref),
+            ptx.address(out_memref),
+            *(ptx.element(scalar, ()) for scalar in scalars),
+        )
+
+    run(source, out, [first_row, count, first_column, length])
+
+
+@ptx.with_twin(lambda: None)
+def wait_for_sent_rows() -> None:
+    """Waits until this warpgroup's `send_rows` have read their source."""
+    ptx.statement("cp.async.bulk.wait_group.read 0;")
+    lanes.sync()

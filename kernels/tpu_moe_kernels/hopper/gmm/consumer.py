@@ -1,9 +1,8 @@
 """The half of the grouped matmul that multiplies a tile's stages and finishes its results."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,33 +10,23 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from tpu_moe_kernels.hopper import async_gather, ptx, smem
-from tpu_moe_kernels.hopper.gmm import stores, tiles, warp_product
+from tpu_moe_kernels.hopper.gmm import stores, warp_product
 from tpu_moe_kernels.hopper.gmm.epilogue import Epilogue
 from tpu_moe_kernels.hopper.gmm.fp8_product import fp8_product
 from tpu_moe_kernels.hopper.gmm.schedule import Schedule, Tile
-from tpu_moe_kernels.hopper.gmm.tiles import Tiles
-from tpu_moe_kernels.hopper.gmm.weights import PART, Reader
+from tpu_moe_kernels.hopper.gmm.stages import Role
+from tpu_moe_kernels.hopper.gmm.weights import PART
 from tpu_moe_kernels.hopper.lanes import Ref
 from tpu_moe_kernels.hopper.packing import SLAB, SLICE
-from tpu_moe_kernels.hopper.ring import CONSUMER_REGISTERS, Ring
+from tpu_moe_kernels.hopper.ring import CONSUMER_REGISTERS
 
 EACH_ROW = plgpu.Layout.WGMMA.reduce(0)
 
 
-class RowStages(NamedTuple):
-    values: Ref  # [stages, rows, depth]
-    scales: Ref | None  # [stages, slices, rows], for fp8 rows
-
-
-@dataclass(frozen=True)
-class Consumer:
+@dataclass(frozen=True, kw_only=True)
+class Consumer(Role):
     """Consumers take different slabs of a tile, and with `tiles.splits` also different slices of a step."""
 
-    readers: Sequence[Reader]
-    rows: RowStages
-    ring: Ring
-    tiles: Tiles
-    steps: int
     epilogue: Epilogue
     store: stores.Store
     partial_sums: Ref
@@ -77,7 +66,7 @@ class Consumer:
     def _compute(self, tile: Tile, slot: Array, height: int) -> None:
         if self.rows.scales is not None:
             products = self._multiply_fp8(slot, height)
-        elif height <= tiles.FEW_ROWS and all(reader.decodes for reader in self.readers):
+        elif height <= warp_product.MOST_ROWS and all(reader.decodes for reader in self.readers):
             products = self._multiply_by_warps(slot, height)
         else:
             products = self._multiply(slot, height)
@@ -167,16 +156,16 @@ class Consumer:
 
         self.store.meet()
 
-        @pl.when(split == 0)
-        def _() -> None:
-            def total(i: int, product: Array) -> Array:
-                for other in range(self.tiles.splits - 1):
-                    product += smem.read(self.partial_sums, (share, other, i, *whole), plgpu.Layout.WGMMA)
-                return product
+        def total(i: int, product: Array) -> Array:
+            for other in range(self.tiles.splits - 1):
+                product += smem.read(self.partial_sums, (share, other, i, *whole), plgpu.Layout.WGMMA)
+            return product
 
-            self._finish([total(i, product) for i, product in enumerate(products)], tile)
-
-        self.store.meet()
+        totals = lax.cond(
+            split == 0, lambda: [total(*pair) for pair in enumerate(products)], lambda: products
+        )
+        self.store.meet()  # the others start the next tile from here
+        pl.when(split == 0)(lambda: self._finish(totals, tile))
 
     def _finish(self, products: list[Array], tile: Tile) -> None:
         finish = self.epilogue.for_slabs(tile, self.store.slabs(), row_axis=1)

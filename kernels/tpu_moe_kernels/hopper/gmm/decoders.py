@@ -12,8 +12,8 @@ from tpu_moe_kernels.hopper.lanes import Ref
 
 WORDS = lanes.row_per_warp(4)
 OPERAND_SHAPE = (64, 64)
-HEADROOM = 2.0**45
-"""Keeps a scale finite when it also undoes a tiny float's exponent. Scales may be from 2**-80 to 2**39."""
+HEADROOM = 2.0**40
+"""Keeps a scale finite when it also undoes a tiny float's exponent. Scales may be from 2**-85 to 2**34."""
 
 
 def _both_halves(bits: int) -> Array:
@@ -66,7 +66,9 @@ def _multiply_tiny_twin(tiny: Array, factors: Array, addends: Array) -> Array:
     bits = lax.bitcast_convert_type(tiny, jnp.uint16).astype(jnp.int32)
     exponent, fraction = (bits >> 7) & 0xFF, bits & 0x7F
     units = jnp.where(exponent == 0, fraction, (fraction + 0x80) << (exponent - 1)) * (1 - 2 * (bits >> 15))
-    return (units * 2.0**-33 * (factors.astype(jnp.float32) * 2.0**-100) + addends).astype(tiny.dtype)
+    # A unit is 2**-133. The barrier keeps XLA from folding its two parts.
+    left, right = lax.optimization_barrier((units * 2.0**-33, factors.astype(jnp.float32) * 2.0**-100))
+    return (left * right + addends).astype(tiny.dtype)
 
 
 @ptx.with_twin(_multiply_tiny_twin)

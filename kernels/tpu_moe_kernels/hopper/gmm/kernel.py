@@ -1,4 +1,4 @@
-"""The grouped matmul, for every weight format, and the half of it that loads.
+"""The grouped matmul, for every weight format.
 
     rows = lhs[gather[r] // top_k] if gather else lhs[r]
     out[r] = activation(*[row_scale[r] * (rows @ w.matrix(g)) + w.bias(g) for w in weights])
@@ -7,9 +7,9 @@ It computes the transpose: a slab of 64 weight columns is wgmma's first operand 
 its N, which may be any multiple of 8. So a tile is about as tall as its expert's rows, each weight
 is read once, and quantised weights can be decoded in registers.
 
-Blocks are persistent. In each, one producer warpgroup fills a ring of stages, weights by TMA and
-rows by `cp.async`, and runs ahead into the next tile. The consumer warpgroups (`consumer.py`) share
-the rows, multiply their own slabs, and store the results.
+Blocks are persistent. In each, one warpgroup (`producer.py`) fills a ring of stages, and runs ahead
+into the next tile. The others (`consumer.py`) share the rows, multiply their own slabs, and store
+the results. Tall fp8 tiles are the exception: `row_consumer.py` says why it does not transpose.
 """
 
 import functools
@@ -22,18 +22,20 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from tpu_moe_kernels.hopper import async_gather, lanes
-from tpu_moe_kernels.hopper.gmm import row_consumer, stores
-from tpu_moe_kernels.hopper.gmm.consumer import Consumer, RowStages
+from tpu_moe_kernels.hopper.gmm import stores
+from tpu_moe_kernels.hopper.gmm.consumer import Consumer
 from tpu_moe_kernels.hopper.gmm.epilogue import Epilogue
-from tpu_moe_kernels.hopper.gmm.schedule import GroupSchedule, OneTokenSchedule, Schedule, Tables, Tile
+from tpu_moe_kernels.hopper.gmm.producer import Producer
+from tpu_moe_kernels.hopper.gmm.row_consumer import RowConsumer
+from tpu_moe_kernels.hopper.gmm.schedule import GroupSchedule, OneTokenSchedule, Schedule, Tables
+from tpu_moe_kernels.hopper.gmm.stages import RowStages
 from tpu_moe_kernels.hopper.gmm.tiles import Tiles
-from tpu_moe_kernels.hopper.gmm.weights import Reader, as_operand, reader_for
+from tpu_moe_kernels.hopper.gmm.weights import as_operand, reader_for
 from tpu_moe_kernels.hopper.lanes import Ref
 from tpu_moe_kernels.hopper.launch import launch
-from tpu_moe_kernels.hopper.packing import SLAB, SLICE
+from tpu_moe_kernels.hopper.packing import SLAB
 from tpu_moe_kernels.hopper.quantize_rows import scaled_rows_type
-from tpu_moe_kernels.hopper.ring import PRODUCER_REGISTERS, Position, Ring
+from tpu_moe_kernels.hopper.ring import Ring
 from tpu_moe_kernels.operands import Activation, Choices, Rows, ScaledRows
 from tpu_moe_kernels.sizes import round_up
 from tpu_moe_kernels.xla import FP8
@@ -70,20 +72,12 @@ def scratch_types(inputs: Inputs, tiles: Tiles, out_dtype: Any) -> dict[str, Any
     dtype = inputs.lhs_values.dtype
     readers = [reader_for(weight, tiles, dtype) for weight in inputs.weights]
     partial_sums = (tiles.shares, tiles.splits - 1, len(readers) * tiles.slabs, SLAB, tiles.rows)
+    writer = RowConsumer if tiles.by_rows else stores.store_for(out_dtype)
     return {
-        "rows": RowStages(
-            plgpu.SMEM(
-                (tiles.stages, tiles.rows, tiles.depth), dtype, transforms=async_gather.swizzled(dtype)
-            ),
-            plgpu.SMEM((tiles.stages, tiles.depth // SLICE, tiles.rows), jnp.float32)
-            if dtype == FP8
-            else None,
-        ),
+        "rows": RowStages.types(tiles, dtype, pl.cdiv(inputs.weights[0].depth, tiles.depth)),
         "weights": [reader.stage_types() for reader in readers],
         "ring": Ring.types(tiles.stages, sum(reader.tma_copies for reader in readers), tiles.consumers),
-        "staging": (row_consumer if tiles.by_rows else stores.store_for(out_dtype)).staging_type(
-            tiles, out_dtype
-        ),
+        "staging": writer.staging_type(tiles, out_dtype),
         "partial_sums": plgpu.SMEM(partial_sums, jnp.float32) if tiles.splits > 1 else None,
         "meeting": plgpu.Barrier(num_arrivals=tiles.consumers),
         "tables": None if isinstance(inputs.groups, Choices) else Tables.types(inputs.experts),
@@ -123,21 +117,24 @@ def gmm(inputs: Inputs, *, tiles: Tiles, out_dtype: Any, activation: Activation 
             pl.when(is_producer)(functools.partial(schedule.fill, refs.groups, refs.first_row))
             plgpu.barrier_wait(tables.filled)
 
-        def produce() -> None:
-            if tiles.lends_registers:
-                plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
-            load_tile = functools.partial(_load_tile, refs, readers, rows, ring, steps, top_k)
-            ring.drain(schedule.for_each_tile(load_tile, Position.start()))
-
-        def consume() -> None:
-            shared: Any = readers, rows, ring, tiles, steps, Epilogue(readers, refs.row_scale, activation)
-            if tiles.by_rows:
-                row_consumer.RowConsumer(*shared, out, staging, width).run(schedule)
-            else:
-                store = stores.store_for(out_dtype)(out, staging, meeting, tiles, width)
-                Consumer(*shared, store, partial_sums).run(schedule)
-
-        lax.cond(is_producer, produce, consume)
+        shared: Any = {"readers": readers, "rows": rows, "ring": ring, "tiles": tiles, "steps": steps}
+        lhs_scale = refs.lhs.scale if isinstance(refs.lhs, ScaledRows) else None
+        producer = Producer(
+            **shared,
+            lhs=refs.lhs_values,
+            lhs_scale=lhs_scale,
+            gather=refs.gather,
+            top_k=top_k,
+            row_count=refs.rows,
+        )
+        epilogue = Epilogue(readers, refs.row_scale, activation)
+        consumer: Consumer | RowConsumer
+        if tiles.by_rows:
+            consumer = RowConsumer(**shared, epilogue=epilogue, out=out, staging=staging, width=width)
+        else:
+            store = stores.store_for(out_dtype)(out, staging, meeting, tiles, width)
+            consumer = Consumer(**shared, epilogue=epilogue, store=store, partial_sums=partial_sums)
+        lax.cond(is_producer, lambda: producer.run(schedule), lambda: consumer.run(schedule))
 
     return launch(
         body,
@@ -148,38 +145,3 @@ def gmm(inputs: Inputs, *, tiles: Tiles, out_dtype: Any, activation: Activation 
         warpgroups=tiles.consumers + 1,
         scratch=scratch_types(inputs, tiles, out_dtype),
     )
-
-
-def _load_tile(
-    refs: Inputs,
-    readers: Sequence[Reader],
-    stages: RowStages,
-    ring: Ring,
-    steps: int,
-    top_k: int,
-    tile: Tile,
-    position: Position,
-) -> Position:
-    _, height, depth = stages.values.shape
-
-    def source_rows(in_tile: Array) -> Array:
-        rows = tile.first_row + in_tile
-        wanted = (in_tile < tile.rows) & (rows < refs.rows)
-        if refs.gather is not None:
-            rows = lanes.load(refs.gather, (rows,), lanes.strided(rows.shape))
-        return jnp.where(wanted, lax.div(rows, jnp.int32(top_k)), -1)
-
-    rows = source_rows(async_gather.row_numbers(height))
-    scale_rows = None if stages.scales is None else source_rows(async_gather.row_numbers(height, 1))
-    loaders = [reader.loader(tile) for reader in readers]
-
-    def load(step: Array, slot: Array, barrier: Ref) -> None:
-        for load_weight in loaders:
-            load_weight(step, slot, barrier)
-        async_gather.start_rows(refs.lhs_values, rows, step * depth, stages.values, slot)
-        if isinstance(refs.lhs, ScaledRows) and scale_rows is not None:
-            async_gather.start_scales(
-                refs.lhs.scale, scale_rows, step * (depth // SLICE), stages.scales, slot
-            )
-
-    return lax.fori_loop(0, steps, lambda step, at: ring.fill(at, functools.partial(load, step)), position)

@@ -13,7 +13,7 @@ from tpu_moe_kernels.hopper import packing
 from tpu_moe_kernels.hopper.gmm import kernel, tiles
 from tpu_moe_kernels.hopper.gmm.weights import as_operand
 from tpu_moe_kernels.hopper.packing import SLAB, SLICE
-from tpu_moe_kernels.operands import Rows, ScaledRows, Transposed, Weight
+from tpu_moe_kernels.operands import Choices, Rows, ScaledRows, Transposed, Weight
 from tpu_moe_kernels.sizes import pad_to, round_up
 from tpu_moe_kernels.xla import FP8, decode, dequantize_rows
 
@@ -83,6 +83,7 @@ def choose_tiles(inputs: kernel.Inputs, out_dtype: Any, sm_count: int) -> tiles.
         weight_bits=min(bits),
         fp8_rows=isinstance(inputs.lhs, ScaledRows),
         fp8_out=out_dtype == FP8,
+        row_shares=_row_shares(inputs.groups),
         whole_steps=stored[0].width if isinstance(first, Transposed) else whole_steps,
         sm_count=sm_count,
     )
@@ -90,6 +91,13 @@ def choose_tiles(inputs: kernel.Inputs, out_dtype: Any, sm_count: int) -> tiles.
     return tiles.choose(
         problem, lambda candidate: _smem_bytes(kernel.scratch_types(operands, candidate, out_dtype))
     )
+
+
+def _row_shares(groups: Array | Choices) -> tuple[float, ...]:
+    """On an expert shard most rows belong to others. And random groups may not fill just the last wave."""
+    if isinstance(groups, Choices):
+        return (1,) if groups.expert_offset is None else (0.25, 0.125)
+    return 1, 0.9, 0.8, 0.125
 
 
 def _smem_bytes(types: Any) -> int:

@@ -17,15 +17,14 @@ SMEM_BYTES = 226 * 1024  # of the 227 KiB that a block may have; the barriers ta
 HBM_BYTES_PER_CYCLE = 1800  # for the whole device
 LOAD_BYTES_PER_CYCLE = 48  # into one SM
 LOAD_LATENCY = 1000
-DECODE_CYCLES = {1: 220, 2: 135, 3: 130, 4: 125}  # for a 64 by 64 operand, by the number of consumers
+DECODE_CYCLES = {1: 200, 2: 115, 3: 108, 4: 100}  # for a 64 by 64 operand, by the number of consumers
+BY_ROWS_CYCLES = 170  # for a 64 by 64 fp8 operand and 128 rows
 STEP_CYCLES = {False: 80, True: 250}  # by whether it decodes
 TILE_CYCLES = 600
 STORE_CYCLES = 8  # for each row of a tile
 OVERLAP = 4  # an SM's time and HBM's combine as this norm: they overlap well unless they are alike
 MOST_STAGES = 4  # more only lengthen HBM's queues
 MOST_OPERANDS = 8  # for a consumer in one step, which is unrolled
-FEW_ROWS = 32  # up to here, warps multiply decoded operands sooner than wgmma does
-BY_ROWS_CYCLES = 165
 SHORT = 32  # tiles this short need few registers, so they may have more consumers
 
 
@@ -61,7 +60,7 @@ class Tiles:
 
     def __str__(self) -> str:
         size = f"{'/'.join(map(str, self.heights))} rows × {self.columns} columns × {self.depth} deep"
-        return f"{size}, {self.stages} stages, {self.consumers + 1} warpgroups"
+        return f"{size}, {self.stages} stages, {self.consumers + 1} warpgroups{', by rows' * self.by_rows}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +73,7 @@ class Problem:
     weight_bits: int
     fp8_rows: bool
     fp8_out: bool
+    row_shares: tuple[float, ...]  # how many of the rows may turn out to be filled; the tiles must suit each
     whole_steps: int | None  # if given, a step's depth must divide it
     sm_count: int
 
@@ -95,12 +95,11 @@ class Problem:
 def choose(problem: Problem, smem_bytes: Callable[[Tiles], int]) -> Tiles:
     """`smem_bytes` tells what some tiles would need."""
     fitted = [fill_smem(tiles, smem_bytes) for tiles in _candidates(problem)]
-    # The rows are only a bound: on an expert shard, most of them belong to others.
     return min(
         (tiles for tiles in fitted if smem_bytes(tiles) <= SMEM_BYTES),
         key=lambda tiles: (
             tiles.stages < 3,
-            sum(_cycles(problem, tiles, share) for share in (1, 0.9, 0.8, 0.125)),
+            sum(_cycles(problem, tiles, share) for share in problem.row_shares),
         ),
     )
 
@@ -119,15 +118,16 @@ def fill_smem(tiles: Tiles, smem_bytes: Callable[[Tiles], int]) -> Tiles:
 def _heights(problem: Problem) -> Iterator[tuple[int, ...]]:
     """For each way to split a large group: its tiles' height, a typical group's, and one for stragglers."""
     large = problem.group_size(2.5) + (problem.rows > 1)
-    fewest = math.ceil(problem.group_size(0) / problem.tallest)
+    fewest = math.ceil(problem.group_size(1) / problem.tallest)
     for count in fewest, fewest + 1:
         top = min(round_up(math.ceil(large / count), 8), problem.tallest)
         if top <= SHORT:
             yield (top,)
         else:
             typical = round_up(math.ceil(problem.group_size(0.5) / count), 8)
-            yield tuple(sorted({round_up(top // 2, 16), min(typical, top), top}))
-        if top <= 2 * SHORT:
+            # Groups of many tiles may be a shard's, and far smaller than they seem, so they get a spread.
+            yield tuple(sorted({round_up(top // 2, 16), min(typical, top - 24 * (count > 4)), top}))
+        if top <= 2 * SHORT or count > 4:
             return
 
 
@@ -186,9 +186,11 @@ def _cycles(problem: Problem, tiles: Tiles, share: float) -> float:
     # One tile on its SM. wgmma takes the longer of its arithmetic and its reads from SMEM.
     operand_cycles = max(2 * height, 64 + 1.6 * height) * (1.3 if tiles.consumers == 1 else 1)
     if problem.fp8_rows:
-        operand_cycles = BY_ROWS_CYCLES if tiles.by_rows else 24 + 1.7 * height  # mostly for the scales
+        operand_cycles = BY_ROWS_CYCLES if tiles.by_rows else 20 + 2.1 * height  # mostly for the scales
     if problem.decodes:
-        operand_cycles = max(2.1 * height, DECODE_CYCLES[tiles.consumers] + height / 2)
+        operand_cycles = max(
+            2.1 * height, DECODE_CYCLES[tiles.consumers] + max(height / 2, 1.6 * height - 25)
+        )
     compute = (
         operands * operand_cycles
         + steps * STEP_CYCLES[problem.decodes] / max(tiles.consumers / 2, 1)

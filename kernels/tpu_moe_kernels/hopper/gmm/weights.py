@@ -78,7 +78,7 @@ class Reader(ABC):
 
     @abstractmethod
     def operand(self, slot: Array, slab: Array, slice_: Array | int, half: int) -> Any:
-        """Part `2 * slice_ + half` of a slab, transposed: `[64, 64]` of the rows' dtype, in SMEM or registers."""
+        """Part `2 * slice_ + half` of a slab, transposed: `[64, 64]`, in SMEM or registers."""
 
     @property
     def tma_copies(self) -> int:

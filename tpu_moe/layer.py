@@ -152,7 +152,7 @@ def _routed(
         )
         hidden = multiply(backend, rows, inputs, routes.group_sizes, **options)
 
-    hidden, row_scale = _narrow(hidden, dtype)
+    hidden, row_scale = _narrow(backend, hidden, dtype)
     hidden = reorder_columns(backend, hidden, down.row_order, routes.group_sizes)
     return backend.gmm_reduce(
         hidden, down.weight, routes, weights, row_dtype=row_dtype, out_dtype=out_dtype, row_scale=row_scale
@@ -167,7 +167,7 @@ def _shared(backend: Backend, tokens: Rows, dtype: DTypeLike, experts: Experts) 
     group_sizes = vary_like(jnp.full(experts.num_experts, _count(tokens), jnp.int32), tokens)
 
     hidden = multiply(backend, rows, inputs, group_sizes, out_dtype=hidden_dtype, activation=activation)
-    hidden, row_scale = _narrow(hidden, dtype)
+    hidden, row_scale = _narrow(backend, hidden, dtype)
     out = multiply(backend, hidden, [down], group_sizes, out_dtype=row_dtype, row_scale=row_scale)
     assert not isinstance(out, ScaledRows)
     return out.reshape(experts.num_experts, -1, experts.hidden_size).sum(axis=0, dtype=jnp.float32)
@@ -183,8 +183,8 @@ def _intermediate_dtypes(tokens: Rows, dtype: DTypeLike) -> tuple[DTypeLike, DTy
     return FP8 if isinstance(tokens, ScaledRows) else safe_dtype, safe_dtype
 
 
-def _narrow(hidden: Rows, dtype: DTypeLike) -> tuple[Rows, Array | None]:
-    return (hidden, None) if isinstance(hidden, ScaledRows) else float16.narrow_rows(hidden, dtype)
+def _narrow(backend: Backend, hidden: Rows, dtype: DTypeLike) -> tuple[Rows, Array | None]:
+    return (hidden, None) if isinstance(hidden, ScaledRows) else float16.narrow_rows(backend, hidden, dtype)
 
 
 def _prepare(

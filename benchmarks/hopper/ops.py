@@ -25,6 +25,7 @@ from tpu_moe import reference
 from tpu_moe.benchmarking import H100, Chain
 
 HIDDEN, TOP_K, EXPERTS = 4096, 8, 16
+ROUNDS = 5
 ROW_BYTES = 2 * HIDDEN
 
 
@@ -114,15 +115,20 @@ def part_cases(tokens: int) -> Iterator[Case]:
     yield Case("gmm", gmm, fixed, rows, elements / HIDDEN)
 
 
-def measure(case: Case, backend: str) -> tuple[float, np.ndarray]:
-    """Microseconds for one call, and the last rows of its result."""
-    function = functools.partial(case.function, backend)
-    chain = Chain(function, case.fixed, case.rotating, case.in_place)
+def measure(case: Case) -> list[tuple[float, np.ndarray]]:
+    """For our kernel and for XLA's: microseconds for one call, and the last rows of its result."""
+    functions = [functools.partial(case.function, backend) for backend in ("hopper", "xla")]
+    chains = [Chain(function, case.fixed, case.rotating, case.in_place) for function in functions]
+    # They take turns, since a short call's time shifts by a tenth of a microsecond with where its arrays are.
     with gpu_to_itself():
-        seconds, result = chain.measure(case.fixed, case.rotating)
-    if case.in_place:  # the chain has applied it many times over
-        result = function(*case.fixed, case.rotating[0])[0]
-    return round(seconds * 1e6, 2), np.asarray(result[: case.rows_specified][-64:]).astype(np.float64)
+        rounds = [[chain.measure(case.fixed, case.rotating)[0] for chain in chains] for _ in range(ROUNDS)]
+
+    def last_rows(function: Callable[..., Any]) -> np.ndarray:
+        result = jax.tree.leaves(function(*case.fixed, case.rotating[0]))[0]
+        return np.asarray(result[: case.rows_specified][-64:]).astype(np.float64)
+
+    times = np.median(rounds, axis=0) * 1e6
+    return [(round(float(us), 2), last_rows(f)) for us, f in zip(times, functions, strict=True)]
 
 
 def main() -> None:
@@ -137,7 +143,7 @@ def main() -> None:
     print(f"{'operation':32} {'tokens':>6} {'ours µs':>8} {'XLA µs':>8} {'of 3.2 TB/s':>12}")
     for tokens in args.tokens:
         for case in itertools.chain(cases(tokens), part_cases(tokens)):
-            (ours, result), (xla, expected) = (measure(case, backend) for backend in ("hopper", "xla"))
+            (ours, result), (xla, expected) = measure(case)
             if not reference.relative_error(result, expected) <= reference.TOLERANCES["bfloat16"]:
                 raise SystemExit(f"{case.name} at {tokens} tokens differs from XLA's result")
             share = round(case.rows_moved * ROW_BYTES / H100.bytes_per_second / (ours * 1e-6), 3)

@@ -179,6 +179,10 @@ class Backend(ABC):
         """`x` as `ScaledRows`. A block's scale is `max(its largest magnitude / 448, 2**-126)`."""
 
     @abstractmethod
+    def narrow_rows(self, x: Array) -> tuple[Array, Array]:
+        """`x[M, C]` in float16, each row times the power of two that fills its range; and their inverses."""
+
+    @abstractmethod
     def sum_reduce(self, x: Array, factor: float | Array) -> Array:
         """`factor` times the float32 sum of `x[T, K, H]` over K, rounded once."""
 

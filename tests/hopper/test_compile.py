@@ -92,7 +92,7 @@ def workload_of(model, **options):
 def test_the_layer_compiles_with_no_copy_of_its_weights(compile_kernels, model, tokens, options):
     workload = workload_of(model, **options)
     kernels, program = compile_kernels(workload.layer, *layer_arguments(workload, tokens))
-    assert kernels - {"hopper_quantize_rows"} == LAYER_KERNELS - (
+    assert kernels - {"hopper_quantize_rows", "hopper_narrow_rows"} == LAYER_KERNELS - (
         {"hopper_sort_routes"} if tokens == 1 else set()
     )
     shape = workload.shape

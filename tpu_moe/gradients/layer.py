@@ -139,7 +139,9 @@ class _Branch:
 
         routes = backend.sort_routes(self.ids, experts.num_experts, self.expert_offset)
         products: Any = backend.gather_products(self.x, tuple(inputs), routes, out_dtype=row_dtype)
-        hidden, row_scale = float16.narrow_rows(self._activate(*self._inputs(routes, products)), dtype)
+        hidden, row_scale = float16.narrow_rows(
+            backend, self._activate(*self._inputs(routes, products)), dtype
+        )
         y = backend.gmm_reduce(
             hidden,
             read(experts.output)[0],
@@ -158,7 +160,7 @@ class _Branch:
         backend, experts, dtype, layer = self.backend, self.experts, self.x.dtype, self.experts.layer_index
         routes, products = saved
         row_dtype, dy = float16.safe_dtype(dtype), dy.reshape(self.x.shape)
-        narrow_dy, dy_scale = (dy, None) if dy.dtype == dtype else float16.narrow_rows(dy, dtype)
+        narrow_dy, dy_scale = (dy, None) if dy.dtype == dtype else float16.narrow_rows(backend, dy, dtype)
         dy_scale = None if dy_scale is None else jnp.take(dy_scale, routes.token_of_row, mode="clip")
 
         down = weights.transposed(backend, [experts.output], layer, dtype)
@@ -199,7 +201,7 @@ class _Branch:
 
         dx = None
         if dx_dtype is not None:
-            rows, row_scale = float16.narrow_rows(d_products, dtype)
+            rows, row_scale = float16.narrow_rows(backend, d_products, dtype)
             inputs = weights.transposed(backend, experts.inputs, layer, dtype)
             dx = backend.gmm_reduce(
                 rows, inputs, routes, self._ones, row_dtype=row_dtype, out_dtype=dx_dtype, row_scale=row_scale

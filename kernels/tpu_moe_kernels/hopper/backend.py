@@ -32,7 +32,7 @@ OLDEST_JAX = (0, 11, 2)
 H100_SM_COUNT = 132
 INTERPRETED_SM_COUNT = 2
 MOST_EXPERTS = 4096  # on one device: the kernels keep a few counters for each in SMEM
-MOST_NORM_COLUMNS = 65536  # a row stays in one block's registers
+MOST_ROW_COLUMNS = 65536  # a row stays in one block's registers
 
 
 def unavailable_reason(device: Any) -> str | None:
@@ -243,6 +243,14 @@ class HopperBackend(XlaBackend):
         self.report(quantize_rows.NAME)
         return quantize_rows.quantize_rows(x)
 
+    def narrow_rows(self, x: Array) -> tuple[Array, Array]:
+        from tpu_moe_kernels.hopper import narrow_rows
+
+        if x.shape[1] > MOST_ROW_COLUMNS:
+            return super().narrow_rows(x)
+        self.report(narrow_rows.NAME)
+        return narrow_rows.narrow_rows(x)
+
     def scatter_scaled(
         self, x: Array, rows: Array, multipliers: Array | None, out: Array | None, out_dtype: DTypeLike
     ) -> Array:
@@ -257,6 +265,6 @@ class HopperBackend(XlaBackend):
     ) -> tuple[Array, Array]:
         from tpu_moe_kernels.hopper import add_rmsnorm
 
-        _check_limit("the width of x", x.shape[1], MOST_NORM_COLUMNS)
+        _check_limit("the width of x", x.shape[1], MOST_ROW_COLUMNS)
         self.report(add_rmsnorm.NAME)
         return add_rmsnorm.add_rmsnorm(x, residual, weight, eps=eps, weight_offset=weight_offset)

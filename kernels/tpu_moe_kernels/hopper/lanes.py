@@ -103,7 +103,9 @@ def _in_bounds(shape: Sequence[int], index: Index) -> Any:
     )
 
 
-def _load_twin(ref: Ref, index: Index, layout: Layout, *, consecutive: bool = True) -> Array:
+def _load_twin(
+    ref: Ref, index: Index, layout: Layout, *, consecutive: bool = True, constant: bool = False
+) -> Array:
     # Leading scalars index the ref, so that the race detector sees no read of other blocks' rows.
     leading = [jnp.clip(i, 0, size - 1) for i, size in zip(index, ref.shape, strict=True)]
     scalars = len(list(itertools.takewhile(lambda i: jnp.ndim(i) == 0, index)))
@@ -112,10 +114,13 @@ def _load_twin(ref: Ref, index: Index, layout: Layout, *, consecutive: bool = Tr
 
 
 @ptx.with_twin(_load_twin)
-def load(ref: Ref, index: Index, layout: Layout, *, consecutive: bool = True) -> Array:
+def load(
+    ref: Ref, index: Index, layout: Layout, *, consecutive: bool = True, constant: bool = False
+) -> Array:
     """`ref[index]`, or zero out of bounds.
 
     With `consecutive`, each of the layout's vectors is one aligned run in memory, read at once.
+    `constant` promises that `ref` is in GMEM and that the kernel does not write it.
     """
     shape = _index_shape(index)
 
@@ -125,11 +130,12 @@ def load(ref: Ref, index: Index, layout: Layout, *, consecutive: bool = True) ->
     )
     def run(_: Any, memref: Value, indices: Sequence[Any]) -> Any:
         vector = ir.VectorType(layout.to_mgpu().registers_element_type(ptx.integer(32))).shape[0]
-        size = ref.dtype.itemsize
+        size, space = ref.dtype.itemsize, "global.nc" if constant else _space(memref)
 
         def read(register: tuple[int, ...]) -> Value:
             run = min(vector, 16 // size) if consecutive else 1
-            loads = [_load_bytes(memref, indices, register, i, run * size) for i in range(0, vector, run)]
+            places = [_locate(memref, indices, register, i) for i in range(0, vector, run)]
+            loads = [_load_bytes(space, *place, run * size) for place in places]
             return ptx.vector_of(list(itertools.chain(*loads)))
 
         return ptx.from_registers(read, shape, layout, ref.dtype)
@@ -225,7 +231,9 @@ def _index_types(index: Index, layout: Layout) -> list[Layout]:
     return [layout if jnp.ndim(i) else ptx.SCALAR for i in index]
 
 
-def _locate(memref: Value, indices: Sequence[Any], register: tuple[int, ...], position: int) -> list[Value]:
+def _locate(
+    memref: Value, indices: Sequence[Any], register: tuple[int, ...], position: int
+) -> tuple[Value, Value]:
     """The address of one element, and whether it is in bounds."""
     address, in_bounds = ptx.address(memref), ptx.constant(1, 1)
     strides, _ = memref.type.get_strides_and_offset()
@@ -236,19 +244,18 @@ def _locate(memref: Value, indices: Sequence[Any], register: tuple[int, ...], po
             i = arith.extui(address.type, i)
         stride_bytes = mgpu.c(stride * mgpu.utils.bytewidth(memref.type.element_type), address.type)
         address = arith.addi(address, arith.muli(i, stride_bytes))
-    return [address, in_bounds]
+    return address, in_bounds
 
 
-def _load_bytes(
-    memref: Value, indices: Sequence[Any], register: tuple[int, ...], position: int, size: int
-) -> list[Value]:
+def _load_bytes(space: str, address: Value, in_bounds: Value, size: int) -> list[Value]:
     word, count = _words(size)
     fields = [f"${i}" for i in range(count)]
     zeros = "".join(f"mov.b{max(word.width, 16)} {field}, 0; " for field in fields)
-    instruction = f"ld.{_space(memref)}.{_suffix(size)}"
+    instruction = f"ld.{space}.{_suffix(size)}"
     loaded = ptx.emit(
         f"{zeros} @${count + 1} {instruction} {{{','.join(fields)}}}, [${count}];",
-        *_locate(memref, indices, register, position),
+        address,
+        in_bounds,
         results=[ptx.integer(max(word.width, 16))] * count,
     )
     return [arith.trunci(word, loaded[0])] if size == 1 else list(loaded)

@@ -33,19 +33,20 @@ def ragged_gather(x: Array, indices: Array, start: Array, end: Array) -> Array:
     def body(x_ref: Ref, indices_ref: Ref, start_ref: Ref, end_ref: Ref, out_ref: Ref) -> None:
         column_block, row_block = lanes.block_position(row_blocks)
         start, end, first_row = start_ref[0], end_ref[0], row_block * ROWS
+        rows = first_row + lanes.iota((ROWS,), 0, layout.reduce(1))
+        listed = lanes.load(indices_ref, (rows,), layout.reduce(1))  # in flight together with the bounds
 
         @pl.when((first_row + ROWS > start) & (first_row < end))
         def _() -> None:
-            rows = first_row + lanes.iota((ROWS,), 0, layout.reduce(1))
             wanted = (rows >= start) & (rows < end)
-            sources = jnp.clip(lanes.load(indices_ref, (rows,), layout.reduce(1)), 0, len(x) - 1)
-            sources, rows = (
-                lax.broadcast_in_dim(jnp.where(wanted, r, -1), shape, (0,)) for r in (sources, rows)
+            sources, targets = (
+                lax.broadcast_in_dim(jnp.where(wanted, r, -1), shape, (0,))
+                for r in (listed.clip(0, len(x) - 1), rows)
             )
             columns = column_block * shape[1] + lanes.iota(shape, 1, layout)
             lanes.store(
                 out_ref,
-                (rows, columns),
+                (targets, columns),
                 lanes.load(x_ref, (sources, columns), layout),
                 layout,
                 runs=True,

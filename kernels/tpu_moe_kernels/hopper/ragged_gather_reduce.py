@@ -56,7 +56,7 @@ def ragged_gather_reduce(
             weights = [1.0 if refs.weights is None else refs.weights[token, j] for j in routes]
             # One token's rows are read before it is known which count, which saves a trip to L2.
             places = rows if refs.choices is None else [refs.choices.expert(j) for j in routes]
-            values = [lanes.load(x_ref, (row, columns), chunks.layout) for row in rows]
+            values = [lanes.load(x_ref, (row, columns), chunks.layout, constant=True) for row in rows]
             for term in zip(values, weights, places, strict=True):
                 total = _add_if_placed(total, *term)
             return total

@@ -173,6 +173,11 @@ class XlaBackend(Backend):
         with self._step("xla_quantize_rows"):
             return formats.quantize_rows(x)
 
+    def narrow_rows(self, x: Array) -> tuple[Array, Array]:
+        x = x.astype(jnp.float32)
+        factor, inverse = formats.float16_factors(jnp.abs(x).max(axis=1))
+        return (x * factor[:, None]).astype(jnp.float16), inverse
+
     def sum_reduce(self, x: Array, factor: float | Array) -> Array:
         with self._step("xla_sum_reduce"):
             return (x.sum(axis=1, dtype=jnp.float32) * factor).astype(x.dtype)

@@ -59,6 +59,13 @@ def saturate(x: Array, dtype: DTypeLike) -> Array:
     return (jnp.clip(x, -FP8_MAX, FP8_MAX) if jnp.dtype(dtype) == FP8 else x).astype(dtype)
 
 
+def float16_factors(largest: Array) -> tuple[Array, Array]:
+    """The power of two that takes float32 `largest` into [2^14, 2^15), and its inverse."""
+    exponent = jnp.maximum((lax.bitcast_convert_type(largest, jnp.int32) >> 23) - 14, 1)  # biased
+    factor, inverse = (lax.bitcast_convert_type(e << 23, jnp.float32) for e in (254 - exponent, exponent))
+    return factor, inverse
+
+
 def quantize_rows(x: Array) -> ScaledRows:
     rows, width = x.shape
     x = x.astype(jnp.float32)

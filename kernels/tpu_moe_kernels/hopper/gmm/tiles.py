@@ -16,6 +16,7 @@ from tpu_moe_kernels.sizes import round_up
 SMEM_BYTES = 226 * 1024  # of the 227 KiB that a block may have; the barriers take the rest
 HBM_BYTES_PER_CYCLE = 1800  # for the whole device
 LOAD_BYTES_PER_CYCLE = 48  # into one SM
+BYTES_IN_FLIGHT = 8 * 2**20  # for the whole device, to keep HBM busy
 LOAD_LATENCY = 1000
 DECODE_CYCLES = {1: 200, 2: 115, 3: 108, 4: 100}  # for a 64 by 64 operand, by the number of consumers
 BY_ROWS_CYCLES = 170  # for a 64 by 64 fp8 operand and 128 rows
@@ -86,6 +87,9 @@ class Problem:
         """The most rows whose accumulators fit beside the scaled product or the decoded operands."""
         return 128 if self.fp8_rows else 160 if self.decodes else 192
 
+    def active_groups(self, share: float = 1.0) -> float:
+        return self.groups * (1 - (1 - 1 / self.groups) ** max(share * self.rows, 1))
+
     def group_size(self, deviations: float, share: float = 1.0) -> float:
         """The rows of a group that is some standard deviations above the mean, under uniform routing."""
         mean = share * self.rows / self.groups
@@ -95,13 +99,23 @@ class Problem:
 def choose(problem: Problem, smem_bytes: Callable[[Tiles], int]) -> Tiles:
     """`smem_bytes` tells what some tiles would need."""
     fitted = [fill_smem(tiles, smem_bytes) for tiles in _candidates(problem)]
-    return min(
+    best = min(
         (tiles for tiles in fitted if smem_bytes(tiles) <= SMEM_BYTES),
         key=lambda tiles: (
             tiles.stages < 3,
             sum(_cycles(problem, tiles, share) for share in problem.row_shares),
         ),
     )
+    return dataclasses.replace(best, stages=min(best.stages, _useful_stages(problem, best)))
+
+
+def _useful_stages(problem: Problem, tiles: Tiles) -> int:
+    """Short tiles only stream weights, and more loads than HBM needs would make the blocks end unevenly."""
+    if tiles.rows > 3 * SHORT:
+        return MOST_STAGES
+    busy = min(problem.active_groups() * math.ceil(problem.width / tiles.columns), tiles.blocks)
+    stage_bytes = tiles.depth * tiles.columns * problem.weights * problem.weight_bits // 8
+    return max(round(BYTES_IN_FLIGHT / (busy * stage_bytes)), 2 if tiles.rows <= SHORT else 3)
 
 
 def fill_smem(tiles: Tiles, smem_bytes: Callable[[Tiles], int]) -> Tiles:
@@ -115,20 +129,16 @@ def fill_smem(tiles: Tiles, smem_bytes: Callable[[Tiles], int]) -> Tiles:
     return tiles
 
 
-def _heights(problem: Problem) -> Iterator[tuple[int, ...]]:
-    """For each way to split a large group: its tiles' height, a typical group's, and one for stragglers."""
+def _heights(problem: Problem) -> tuple[int, ...]:
+    """The height of a large group's tiles, that of a typical group's, and one for stragglers."""
+    count = math.ceil(problem.group_size(1) / problem.tallest)
     large = problem.group_size(2.5) + (problem.rows > 1)
-    fewest = math.ceil(problem.group_size(1) / problem.tallest)
-    for count in fewest, fewest + 1:
-        top = min(round_up(math.ceil(large / count), 8), problem.tallest)
-        if top <= SHORT:
-            yield (top,)
-        else:
-            typical = round_up(math.ceil(problem.group_size(0.5) / count), 8)
-            # Groups of many tiles may be a shard's, and far smaller than they seem, so they get a spread.
-            yield tuple(sorted({round_up(top // 2, 16), min(typical, top - 24 * (count > 4)), top}))
-        if top <= 2 * SHORT or count > 4:
-            return
+    top = min(round_up(math.ceil(large / count), 8), problem.tallest)
+    if top <= SHORT:
+        return (top,)
+    typical = round_up(math.ceil(problem.group_size(0.5) / count), 8)
+    # Groups of many tiles may be a shard's, and far smaller than they seem, so they get a spread.
+    return tuple(sorted({round_up(top // 2, 16), min(typical, top - 24 if count > 4 else top), top}))
 
 
 def _candidates(problem: Problem) -> Iterator[Tiles]:
@@ -143,9 +153,8 @@ def _candidates(problem: Problem) -> Iterator[Tiles]:
         for depth in (64, 128, 256, 384, 512)
         if least_depth <= depth < problem.depth + least_depth and (problem.whole_steps or depth) % depth == 0
     ]
-    for heights, depth, slabs in itertools.product(
-        _heights(problem), depths, range(1, 2 // problem.weights + 1)
-    ):
+    heights = _heights(problem)
+    for depth, slabs in itertools.product(depths, range(1, 2 // problem.weights + 1)):
         # Decoding a short tile is all issue slots, which more warps fill better.
         is_issue_bound = heights[-1] <= SHORT and problem.decodes and not problem.fp8_out
         for shares, splits in itertools.product((1, 2, 4), (1, 2, 3, 4) if is_issue_bound else (1,)):
@@ -169,7 +178,6 @@ def _candidates(problem: Problem) -> Iterator[Tiles]:
 
 def _cycles(problem: Problem, tiles: Tiles, share: float) -> float:
     """The time for `share` of the rows."""
-    active = problem.groups * (1 - (1 - 1 / problem.groups) ** max(share * problem.rows, 1))
     sizes = [problem.group_size(deviations, share) for deviations in (-1.3, -0.5, 0, 0.5, 1.3)]
     counts = [math.ceil(size / tiles.rows) for size in sizes]
     heights = [
@@ -207,5 +215,5 @@ def _cycles(problem: Problem, tiles: Tiles, share: float) -> float:
     def wave(count: float) -> float:
         return (sm_cycles**OVERLAP + (count * hbm_bytes / HBM_BYTES_PER_CYCLE) ** OVERLAP) ** (1 / OVERLAP)
 
-    waves, rest = divmod(round(active * row_tiles) * column_tiles, tiles.blocks)
+    waves, rest = divmod(round(problem.active_groups(share) * row_tiles) * column_tiles, tiles.blocks)
     return waves * wave(tiles.blocks) + (wave(rest) if rest else 0)

@@ -64,7 +64,7 @@ def interpreted(*values):
     ("emulated", "tokens", "hidden", "intermediate", "gated", "dtype"),
     [
         on_gpu(9001, 1152, 1280, True, "bfloat16"),  # the last batches of scales are 1 and 2 steps long
-        on_gpu(9001, 128, 328, False, "bfloat16"),
+        on_gpu(9001, 712, 456, False, "bfloat16"),
         on_gpu(2000, 2088, 384, True, "float16"),
         interpreted(140, 1152, 64, True, "bfloat16"),
     ],
@@ -118,7 +118,7 @@ def test_a_large_sum_of_mostly_absent_rows(width):
     rng, routes = np.random.default_rng(0), 4100 * 3
     x = normal(rng, (500, width), "bfloat16").at[0].set(jnp.nan)
     valid = rng.random(routes) < 0.3
-    indices = np.where(valid, rng.integers(1, 600, routes), 0).astype(np.int32)
+    indices = np.where(valid, rng.integers(1, 500, routes), 0).astype(np.int32)
     GPU.check(tpu_moe.ragged_gather_reduce, x, indices, rng.random(routes, np.float32), valid, 3)
 
 

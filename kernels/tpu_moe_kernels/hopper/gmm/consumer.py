@@ -37,14 +37,14 @@ class Consumer(Role):
 
         def compute_tile(tile: Tile, slot: Array) -> Array:
             # wgmma's N is fixed in the instruction, so there is a copy of the loop for each height.
-            def at_first_that_fits(height: int, *taller: int) -> None:
-                compute = functools.partial(self._compute, tile, slot, height)
-                if taller:
-                    lax.cond(tile.rows <= height, compute, lambda: at_first_that_fits(*taller))
-                else:
-                    compute()
+            def at_first_that_fits(height: int, *taller: int) -> list[Array]:
+                compute = functools.partial(self._products_at, slot, height)
+                if not taller:
+                    return compute()
+                return lax.cond(tile.rows <= height, compute, lambda: at_first_that_fits(*taller))
 
-            at_first_that_fits(*self.tiles.heights)
+            finish = self._finish if self.tiles.splits == 1 else self._finish_together
+            finish(at_first_that_fits(*self.tiles.heights), tile)
             return self.ring.slot_after(slot, self.steps)
 
         schedule.for_each_tile(compute_tile, jnp.int32(0))
@@ -63,19 +63,22 @@ class Consumer(Role):
         """The reader and the slab of each accumulator."""
         return [(reader, slab) for slab in self.store.slabs() for reader in self.readers]
 
-    def _compute(self, tile: Tile, slot: Array, height: int) -> None:
+    def _products_at(self, slot: Array, height: int) -> list[Array]:
+        """Padded to the tallest height. One epilogue then serves all, which halves the time to compile."""
         if self.rows.scales is not None:
             products = self._multiply_fp8(slot, height)
         elif height <= warp_product.MOST_ROWS and all(reader.decodes for reader in self.readers):
             products = self._multiply_by_warps(slot, height)
         else:
             products = self._multiply(slot, height)
-        if self.tiles.splits == 1:
-            self._finish(products, tile)
-        else:
-            self._finish_together(products, tile)
+        if height < self.tiles.rows:
+            products = [
+                jnp.concatenate(pair, axis=1)
+                for pair in zip(products, self._zeros(self.tiles.rows - height), strict=True)
+            ]
         # Left to merge the heights' equal endings, the compiler would tangle their accumulators.
         ptx.mark(f"the end of a tile of {height} rows")
+        return products
 
     def _parts(self) -> list[tuple[Array | int, int]]:
         """The slice and the half of each part of a step that this consumer multiplies."""

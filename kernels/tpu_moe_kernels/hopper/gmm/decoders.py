@@ -42,23 +42,28 @@ def _float4_pairs(words: Array, dtype: Any) -> list[Array]:
     return [(top & _both_halves(0x8000)) | ((top & _both_halves(0x7000)) >> drop) for top in tops]
 
 
-def scaled_nibbles(words: Array, code_dtype: Any, scales: Array) -> Array:
-    """A bfloat16 `[64, 64]` operand of 4-bit codes times their scales, over `HEADROOM`.
+def scaling_decoder(code_dtype: Any) -> Callable[[Array, Array], Array]:
+    """From words and scales to a bfloat16 `[64, 64]` operand: the codes times their scales, over `HEADROOM`.
 
     A code's bits are left as a tiny float, so one multiply-add converts, centres and scales two of them.
     """
-    info = jnp.finfo(jnp.bfloat16)
-    gain = 2.0**-info.minexp / HEADROOM
-    if code_dtype == jnp.float4_e2m1fn:
-        pairs, factors = _float4_pairs(words, jnp.bfloat16), scales * gain
-    else:
+    info, is_float = jnp.finfo(jnp.bfloat16), code_dtype == jnp.float4_e2m1fn
+    gain: Any = 2.0**-info.minexp / HEADROOM
+    if not is_float:
         # A byte's high nibble stays in place, 16 times too large. Its column has bit 3 set.
-        pairs = [w & _both_halves(mask) for w in (words, words >> jnp.uint32(8)) for mask in (0x0F, 0xF0)]
         is_high = lanes.iota(OPERAND_SHAPE, 0, plgpu.Layout.WGMMA) & 8 != 0
         gain *= 2**info.nmant
-        factors = scales * jnp.where(is_high, gain / 16, gain).astype(jnp.bfloat16)
-    addends = scales * (-packing.code_offset(code_dtype) / HEADROOM)
-    return _multiply_tiny(_as_operand(pairs, jnp.bfloat16), factors, addends)
+        gain = jnp.where(is_high, gain / 16, gain).astype(jnp.bfloat16)
+
+    def decode(words: Array, scales: Array) -> Array:
+        if is_float:
+            pairs = _float4_pairs(words, jnp.bfloat16)
+        else:
+            pairs = [w & _both_halves(mask) for w in (words, words >> jnp.uint32(8)) for mask in (0x0F, 0xF0)]
+        addends = scales * (-packing.code_offset(code_dtype) / HEADROOM)
+        return _multiply_tiny(_as_operand(pairs, jnp.bfloat16), scales * gain, addends)
+
+    return decode
 
 
 def _multiply_tiny_twin(tiny: Array, factors: Array, addends: Array) -> Array:

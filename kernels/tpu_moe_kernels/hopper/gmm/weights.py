@@ -60,7 +60,7 @@ def _swizzled_stages(shape: tuple[int, ...], dtype: Any) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=async_gather.swizzled(dtype))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reader(ABC):
     weight: Any  # inside the kernel, of GMEM refs
     tiles: Tiles
@@ -159,6 +159,19 @@ class TransposedReader(Reader):
 class QuantizedReader(Reader):
     decodes = True
 
+    def __init__(self, *fields: Any) -> None:
+        super().__init__(*fields)
+        # Made here, outside the kernel's loops, so that its constants are traced only once.
+        self._scaling_decoder = None
+        if (
+            self.stages is not None
+            and self._has_nibbles
+            and self.dtype == jnp.bfloat16
+            and list(self._group_arrays) == ["scale"]
+            and decoders.holds_scales(self.dtype, self.weight.scale.dtype)
+        ):
+            self._scaling_decoder = decoders.scaling_decoder(packing.code_dtype(self.weight))
+
     @property
     def _slices(self) -> int:
         return self.tiles.depth // SLICE
@@ -166,15 +179,6 @@ class QuantizedReader(Reader):
     @property
     def _has_nibbles(self) -> bool:
         return self.weight.values.dtype == jnp.uint32
-
-    @property
-    def _decodes_in_one_step(self) -> bool:
-        return (
-            self._has_nibbles
-            and self.dtype == jnp.bfloat16
-            and list(self._group_arrays) == ["scale"]
-            and decoders.holds_scales(self.dtype, self.weight.scale.dtype)
-        )
 
     @property
     def _rows_per_slab(self) -> int:
@@ -237,9 +241,9 @@ class QuantizedReader(Reader):
         if self._has_nibbles:
             index = slot, slice_, pl.ds(slab * 8 + half * 4, 4), pl.ds(0, 128)
             words = smem.read(self.stages["values"], index, decoders.WORDS)
-            if self._decodes_in_one_step:
+            if self._scaling_decoder is not None:
                 scales = self._by_group("scale", *place, lambda s: decoders.to_float32(s).astype(dtype))
-                return decoders.scaled_nibbles(words, code_dtype, scales)
+                return self._scaling_decoder(words, scales)
             decoded, offset = decoders.nibbles(words, code_dtype, dtype)
         else:
             decoded, offset = decoders.bytes_(self.codes(slot, slab, slice_), half, dtype), 0
@@ -266,7 +270,7 @@ class QuantizedReader(Reader):
         self, tile: Tile, slab: Array | int, layout: Layout
     ) -> tuple[Array | None, Array | None]:
         scale, bias = super().column_terms(tile, slab, layout)
-        if self._decodes_in_one_step:
+        if self._scaling_decoder is not None:
             scale = jnp.float32(decoders.HEADROOM) * (1.0 if scale is None else scale)
         return scale, bias
 

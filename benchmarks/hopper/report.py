@@ -6,7 +6,7 @@ python -m benchmarks.hopper.report
 import json
 import re
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from benchmarks.hopper.cases import MODELS, RESULTS, TOKENS
@@ -23,12 +23,12 @@ def load(name: str) -> list[Result]:
     return json.loads((RESULTS / f"{name}.json").read_text())["results"]
 
 
+def case(result: Result) -> tuple[str, str, int, int]:
+    return result["model"], result["weights"], result["shards"], result["tokens"]
+
+
 def layer_results() -> list[Result]:
     """Ours, each with the peers' figures for its case."""
-
-    def case(result: Result) -> tuple[str, str, int, int]:
-        return result["model"], result["weights"], result["shards"], result["tokens"]
-
     sglang, earlier = {case(result): result for result in load("sglang_layer")}, recorded_peers()
     return [
         ours
@@ -56,16 +56,24 @@ def model_name(result: Result) -> str:
     return result["model"] + (f", 1 shard of {result['shards']}" if result["shards"] > 1 else "")
 
 
-def summary_table() -> str:
-    results = layer_results()
+def means_table(results: Sequence[Result], *ratios: Callable[[Result], float]) -> str:
+    """Geometric means over the models. A second ratio goes in brackets."""
 
     def cell(weights: str, tokens: int) -> str:
         cases = [r for r in results if (r["weights"], r["tokens"], r["shards"]) == (weights, tokens, 1)]
-        same_card = statistics.geometric_mean(r["speed_up"] for r in cases)
-        earlier = statistics.geometric_mean(r["earlier_sglang_us"] / r["us"] for r in cases)
-        return f"{same_card:.2f} ({earlier:.2f})"
+        first, *others = (f"{statistics.geometric_mean(map(ratio, cases)):.2f}" for ratio in ratios)
+        return first + "".join(f" ({other})" for other in others)
 
     return table(["Tokens", *FORMATS], ([t, *(cell(weights, t) for weights in FORMATS)] for t in TOKENS), 0)
+
+
+def summary_table() -> str:
+    return means_table(layer_results(), lambda r: r["speed_up"], lambda r: r["earlier_sglang_us"] / r["us"])
+
+
+def h200_table() -> str:
+    on_h100 = {case(result): result["us"] for result in load("layer")}
+    return means_table(load("layer_h200"), lambda r: on_h100[case(r)] / r["us"])
 
 
 def layer_table() -> str:
@@ -139,6 +147,7 @@ def gradients_table() -> str:
 TABLES = {
     "summary": summary_table,
     "layer": layer_table,
+    "h200": h200_table,
     "wide": wide_table,
     "ops": ops_table,
     "gradients": gradients_table,

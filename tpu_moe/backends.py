@@ -237,10 +237,11 @@ def compiled(
                     NO_GRADIENT if own_rule is None else functools.partial(own_rule, backend, **options)
                 )
                 context = functools.partial(_tracing, backend)
-                run = Operation(name, run, gradient, positions, context)
+                run = Operation(name, *sums.accepting_held(run, gradient), positions, context)
             # Under shard_map, kernels then see operands that all vary over the same axes.
             with _tracing(backend, arrays):
-                return run(*sums.varied(arrays, arrays))
+                varied = sums.varied(arrays, arrays)
+                return run(*(sums.plain(varied) if transformed else varied))
 
         call.__name__ = call.__qualname__ = name
         options = [p.name for p in parameters.values() if p.kind is p.KEYWORD_ONLY]

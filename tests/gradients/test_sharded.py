@@ -12,7 +12,7 @@ import pytest
 
 import tpu_moe
 from tests.gradients import dense
-from tests.inputs import normal, random_layer
+from tests.inputs import normal, random_layer, routing_of, scalar_experts, unit_rows
 from tests.parallel.meshes import SHARDINGS, awkward_layer, compiled_collectives, make_mesh, split, spread
 from tpu_moe import fused_moe_gmm
 
@@ -195,6 +195,27 @@ def test_gradients_are_summed_over_devices_in_float32(name, explicit, dtype, chu
         sums = summed_shapes(jax.grad(loss, (0, 1, 2)), x, experts, shared)
     # Only one tensor shard has a gradient for down's bias, so that sum is exact.
     assert sums["f32"] and set(sums["bf16"] + sums["f16"]) <= ({"8x24"} if name == "tp" else set())
+
+
+@pytest.mark.parametrize(
+    ("name", "chunk_tokens"),
+    [("ep", None), ("dp", None), pytest.param("dp_attention", 8, marks=pytest.mark.slow)],
+)
+def test_float16_parts_may_overflow_where_their_sum_fits(name, chunk_tokens):
+    """The two experts cancel in x's gradient, and the two halves of the tokens in the weights'."""
+    experts = scalar_experts([(32, 1 / 32, 40000), (32, 1 / 32, -39000)] + [(1, 1, 1)] * 6, "float16")
+    arguments = unit_rows(32, "float16"), experts, routing_of([[0, 1]] * 32, 1.0)
+    dy = unit_rows(32, "float16") * np.repeat([1, -1 + 2**-10], 16).astype(np.float16)[:, None]
+
+    def gradients(parallel):
+        layer = functools.partial(fused_moe_gmm, routing=arguments[2], parallel=parallel)
+        return jax.jit(lambda x, experts: jax.vjp(layer, x, experts)[1](dy))(*arguments[:2])
+
+    parts, whole = (jax.tree.leaves(gradients(p)) for p in (spread(name, chunk_tokens=chunk_tokens), None))
+    assert parts[0][0, 0] == pytest.approx(2000, rel=0.01)
+    for actual, wanted in zip(parts, whole, strict=True):
+        assert np.isfinite(wanted).all()
+        np.testing.assert_allclose(actual, wanted, rtol=2e-3)
 
 
 def test_gradients_are_summed_in_float32_inside_the_callers_own_shard_map():

@@ -26,7 +26,7 @@ from jax.typing import DTypeLike
 
 from tpu_moe import activations, float16
 from tpu_moe.experts import Experts
-from tpu_moe.gradients import weights
+from tpu_moe.gradients import sums, weights
 from tpu_moe.pytree import updated
 from tpu_moe.routing import Routing
 from tpu_moe_kernels.backend import Backend
@@ -75,7 +75,7 @@ def layer_rule(
         flags = {"routed": wanted_experts, "shared": wanted_shared}
         parts, d_experts, d_weights = [], {}, {}
         for name, branch in _branches(backend, *arguments).items():
-            dx_dtype = (sum_dtype or x.dtype) if wants_x else None
+            dx_dtype = (sum_dtype or sums.part_dtype(wants_x, x.dtype)) if wants_x else None
             part, d_experts[name], d_weights[name] = branch.backward(saved[name], dy, flags[name], dx_dtype)
             parts += [] if part is None else [part]
         return (

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from tpu_moe import float16
+from tpu_moe.gradients.sums import part_dtype
 from tpu_moe.projection import Projection, pick_layer
 from tpu_moe.quantization import Quantized
 from tpu_moe_kernels.backend import Backend
@@ -78,7 +79,7 @@ class Groups:
         matrices: Sequence[Array | None] = [None] * parts
         biases: Sequence[Array | None] = [None] * parts
         if any(map(wants_matrix, wanted)):
-            matrices = self._sum(*for_matrix, self.dtype, parts)
+            matrices = self._sum(*for_matrix, part_dtype(wanted, self.dtype), parts)
         if any(map(wants_bias, wanted)):
             biases = [bias[:, 0] for bias in self._sum(*for_bias, jnp.float32, parts)]
         return tuple(
@@ -117,7 +118,11 @@ def _as_stored(
 ) -> Projection:
     """One layer's plain gradients in the projection's own form, which may be packed, or a stack."""
     leaves, structure = jax.tree.flatten(projection)
-    chosen = {i: leaves[i] for i, is_wanted in enumerate(jax.tree.leaves(wanted)) if is_wanted}
+    chosen = {
+        i: leaves[i].astype(part_dtype(flag, leaves[i].dtype))
+        for i, flag in enumerate(jax.tree.leaves(wanted))
+        if flag
+    }
     given = {
         i: a for i, (a, wants) in enumerate([(matrix, wants_matrix), (bias, wants_bias)]) if wants(wanted)
     }

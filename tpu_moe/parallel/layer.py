@@ -44,7 +44,7 @@ MOST_BFLOAT16_TERMS = 8
 class _Batch:
     """Every array has a row for each token."""
 
-    x: Rows
+    x: Rows | sums.Held
     routing: "Routing"
     shared_gate: Array | None
 
@@ -85,19 +85,17 @@ def layer_on_mesh(
     def on_device(batch: _Batch, arrays: list[Experts]) -> Array:
         shards = [weight.own_shard(part) for weight, part in zip(weights, arrays, strict=True)]
         every_axis = batch, mesh.shard_index(parallel.weight_axes)
-        own_shards = sums.for_many_uses(shards, every_axis, chunks)
+        own = sums.varied(shards, every_axis, uses=chunks)
         batch = dataclasses.replace(batch, x=sums.varied(batch.x, every_axis))
         first_expert = (
             mesh.shard_index(parallel.expert_axes) * cut.shard_experts if parallel.expert_axes else None
         )
 
         def compute(batch: _Batch) -> Array:
-            own = own_shards()
             part = run_layer(batch.x, own[0], batch.routing, None, None, first_expert, out_dtype=part_dtype)
             return part if shared is None else _add_shared(run_layer, parallel, part, batch, own[1])
 
         def compute_whole(batch: _Batch) -> Array:
-            own = own_shards()
             return run_layer(
                 batch.x, own[0], batch.routing, own[1], batch.shared_gate, None, out_dtype=part_dtype
             )
@@ -137,7 +135,7 @@ def layer_on_mesh(
 def _flat_and_padded(batch: _Batch, rows: int, num_experts: int, expert_offset: Array | None) -> _Batch:
     """With `rows` tokens. Padding tokens, and ids that would reach a padding expert, get the id -1."""
     x, routing = batch.x, batch.routing
-    assert not isinstance(x, ScaledRows)
+    assert not isinstance(x, ScaledRows | sums.Held)
     tokens = math.prod(x.shape[:-1])
 
     def flat(array: Array, fill: int = 0) -> Array:
@@ -189,20 +187,23 @@ def _gather(backend: Backend, parallel: Parallel, fp8_activations: bool, batch: 
     if not axes:
         return batch
     assert not isinstance(x, ScaledRows)
-    values, scale = x, None
+    values, scale, dtype = x, None, jax.tree.leaves(x)[0].dtype
     # Tokens that the matmul will quantise lose nothing by travelling so.
     if fp8_activations or parallel.gather_dtype is not None:
         refusal = " with fp8 activations or an fp8 gather; leave activation_dtype and gather_dtype out"
-        rows = Operation("fused_moe_gmm", backend.quantize_rows, refusal)(x)
+        rows = Operation("fused_moe_gmm", backend.quantize_rows, refusal)(sums.plain(x))
         values, scale = rows.values, rows.scale
-    backend.report("all_gather", f"tokens as {values.dtype}, and their routes, over {', '.join(axes)}")
+    backend.report(
+        "all_gather",
+        f"tokens as {jax.tree.leaves(values)[0].dtype}, and their routes, over {', '.join(axes)}",
+    )
 
     values = sums.copied(lambda own: lax.all_gather(own, axes, tiled=True), values, parallel.size(axes))
     scale, routing, gate = _gather_as_words((scale, batch.routing, batch.shared_gate), axes)
     if scale is None:
         return _Batch(values, routing, gate)
-    rows = ScaledRows(values, scale)
-    return _Batch(rows if fp8_activations else dequantize_rows(rows).astype(x.dtype), routing, gate)
+    rows = ScaledRows(sums.plain(values), scale)
+    return _Batch(rows if fp8_activations else dequantize_rows(rows).astype(dtype), routing, gate)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -138,6 +138,7 @@ def test_the_operations_compile(compile_kernels):
     def operations(x, rows, scales):
         return (
             tpu_moe.ragged_gather(x, rows.ravel(), 3, 500),
+            tpu_moe.ragged_gather_reduce(x, rows.ravel(), jnp.ones(rows.size), rows.ravel() > 0, 4),
             tpu_moe.moe_sum_reduce(x.reshape(-1, 8, x.shape[1])),
             tpu_moe.ep_moe_pre_reorder(x, rows, rows, scales, 0, 15, out_dtype=jnp.float8_e4m3fn),
         )

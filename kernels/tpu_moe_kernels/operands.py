@@ -85,6 +85,11 @@ class ScaledRows:
 Rows = Array | ScaledRows
 
 
+def local_experts(ids: Array, offset: Array | int, num_experts: int) -> Array:
+    """Each id's expert in the shard that starts at `offset`, or -1."""
+    return jnp.where((ids >= offset) & (ids - offset < num_experts), ids - offset, -1)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Choices:
@@ -96,8 +101,8 @@ class Choices:
 
     def expert(self, route: Any) -> Array:
         """A route's expert here, or -1. It also works on a kernel's refs."""
-        offset, id_ = 0 if self.expert_offset is None else self.expert_offset[0], self.ids[route]
-        return jnp.where((id_ >= offset) & (id_ - offset < self.num_experts), id_ - offset, -1)
+        offset = 0 if self.expert_offset is None else self.expert_offset[0]
+        return local_experts(self.ids[route], offset, self.num_experts)
 
 
 @jax.tree_util.register_dataclass

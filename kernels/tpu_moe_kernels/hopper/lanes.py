@@ -58,10 +58,15 @@ def widest_vector(columns: int, *dtypes: Any) -> int:
     return math.gcd(columns, 16 // max(jnp.dtype(dtype).itemsize for dtype in dtypes))
 
 
+def quotient(number: Array, divisor: Array | int) -> Array:
+    """`//` for numbers that are not negative. Unsigned division is the shorter one."""
+    return lax.div(number.astype(jnp.uint32), jnp.asarray(divisor).astype(jnp.uint32)).astype(jnp.int32)
+
+
 def divide(number: Array, divisor: int) -> tuple[Array, Array]:
     """`divmod` for a scalar that is not negative."""
-    quotient = lax.div(number.astype(jnp.uint32), jnp.uint32(divisor)).astype(jnp.int32)
-    return quotient, number - quotient * divisor
+    whole = quotient(number, divisor)
+    return whole, number - whole * divisor
 
 
 def block_position(minor_size: int) -> tuple[Array, Array]:

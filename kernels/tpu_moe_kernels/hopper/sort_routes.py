@@ -19,7 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from tpu_moe_kernels.hopper import lanes
 from tpu_moe_kernels.hopper.lanes import EACH_THREAD, THREADS, WARP, WARPS, Ref
 from tpu_moe_kernels.hopper.launch import launch
-from tpu_moe_kernels.operands import SortedRoutes
+from tpu_moe_kernels.operands import SortedRoutes, local_experts
 from tpu_moe_kernels.sizes import round_up
 
 NAME = "hopper_sort_routes"
@@ -73,7 +73,7 @@ def sort_routes(ids: Array, expert_offset: Array | None, *, num_experts: int, sm
         warp = thread >> 5
 
         def local(ids: Array) -> Array:
-            return jnp.where((ids >= offset) & (ids - offset < num_experts), ids - offset, -1)
+            return local_experts(ids, offset, num_experts)
 
         def routes_of(turn: Array) -> tuple[Array, Array]:
             route = block * span + warp * (span // WARPS) + turn * WARP + (thread & (WARP - 1))

@@ -64,7 +64,7 @@ class Consumer(Role):
         return [(reader, slab) for slab in self.store.slabs() for reader in self.readers]
 
     def _products_at(self, slot: Array, height: int) -> list[Array]:
-        """Padded to the tallest height. One epilogue then serves all, which halves the time to compile."""
+        """Padded to the tallest height. One epilogue then serves all, which is much quicker to compile."""
         if self.rows.scales is not None:
             products = self._multiply_fp8(slot, height)
         elif height <= warp_product.MOST_ROWS and all(reader.decodes for reader in self.readers):

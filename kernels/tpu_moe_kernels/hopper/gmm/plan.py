@@ -94,7 +94,7 @@ def choose_tiles(inputs: kernel.Inputs, out_dtype: Any, sm_count: int) -> tiles.
 
 
 def _row_shares(groups: Array | Choices) -> tuple[float, ...]:
-    """On an expert shard most rows belong to others. And random groups may not fill just the last wave."""
+    """On an expert shard most rows belong to others. Many tokens' groups are random, so they get a range."""
     if isinstance(groups, Choices):
         return (1,) if groups.expert_offset is None else (0.25, 0.125)
     return 1, 0.9, 0.8, 0.125

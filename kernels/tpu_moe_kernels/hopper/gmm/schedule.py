@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from tpu_moe_kernels.hopper import lanes
 from tpu_moe_kernels.hopper.gmm.tiles import Tiles
-from tpu_moe_kernels.hopper.lanes import Ref
+from tpu_moe_kernels.hopper.lanes import Ref, quotient
 from tpu_moe_kernels.operands import Choices
 
 BAND = 16  # row tiles that cross all the columns before the next ones start, so their rows stay in L2
@@ -42,11 +42,6 @@ class Tables(NamedTuple):
         return Tables(counts, counts, plgpu.SMEM((2, lanes.WARPS), jnp.int32), plgpu.Barrier())
 
 
-def _div(a: Array, b: Array | int) -> Array:
-    # Nothing here is negative, and unsigned division is the shorter one.
-    return lax.div(a.astype(jnp.uint32), jnp.asarray(b).astype(jnp.uint32)).astype(jnp.int32)
-
-
 @dataclass(frozen=True)
 class Schedule(ABC):
     tiles: Tiles
@@ -58,7 +53,7 @@ class Schedule(ABC):
 
     def _for_each_number(self, count: Array | int, visit: Callable[[Array, Any], Any], carry: Any) -> Any:
         block, blocks = lax.axis_index("block"), self.tiles.blocks
-        turns = _div(count - block + (blocks - 1), blocks)
+        turns = quotient(count - block + (blocks - 1), blocks)
         return lax.fori_loop(0, turns, lambda turn, carry: visit(turn * blocks + block, carry), carry)
 
 
@@ -72,7 +67,7 @@ class GroupSchedule(Schedule):
         rows_before, tiles_before, warp_totals, filled = self.tables
         groups = lanes.chunk_indices(self.groups + 1)
         sizes = [jnp.maximum(lanes.load(group_sizes, (g,), lanes.EACH_THREAD), 0) for g in groups]
-        row_tiles = [_div(size + (self.tiles.rows - 1), self.tiles.rows) for size in sizes]
+        row_tiles = [quotient(size + (self.tiles.rows - 1), self.tiles.rows) for size in sizes]
         sums = lanes.sums_before(sizes, warp_totals.at[0]), lanes.sums_before(row_tiles, warp_totals.at[1])
         for g, rows, tiles in zip(groups, *sums, strict=True):
             lanes.store(
@@ -94,15 +89,15 @@ class GroupSchedule(Schedule):
 
         start = rows_before[group]
         size = rows_before[group + 1] - start
-        row_tiles = _div(size + (self.tiles.rows - 1), self.tiles.rows)
+        row_tiles = quotient(size + (self.tiles.rows - 1), self.tiles.rows)
         in_group = number - tiles_before[group]
-        band_start = _div(in_group, BAND * self.column_tiles) * BAND
+        band_start = quotient(in_group, BAND * self.column_tiles) * BAND
         band_height = jnp.minimum(row_tiles - band_start, BAND)
         in_band = in_group - band_start * self.column_tiles
-        column_tile = _div(in_band, band_height)
+        column_tile = quotient(in_band, band_height)
         row_tile = band_start + in_band - column_tile * band_height
 
-        rows = _div(size + row_tiles - 1, row_tiles)
+        rows = quotient(size + row_tiles - 1, row_tiles)
         offset = row_tile * rows
         return Tile(group, start + offset, jnp.minimum(rows, size - offset), column_tile * self.tiles.columns)
 

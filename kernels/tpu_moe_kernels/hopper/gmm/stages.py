@@ -50,5 +50,5 @@ class Role:
     def _scale_buffer(self, start: Position, step: Array) -> Array:
         """Which buffer has the batch of scales for a step of the tile that began at `start`."""
         assert self.rows.scales is not None
-        earlier = lanes.divide(start.filled, self.steps)[0] * pl.cdiv(self.steps, SCALE_BATCH)
-        return lanes.divide(earlier + lanes.divide(step, SCALE_BATCH)[0], self.rows.scales.shape[0])[1]
+        earlier = lanes.quotient(start.filled, self.steps) * pl.cdiv(self.steps, SCALE_BATCH)
+        return lanes.divide(earlier + lanes.quotient(step, SCALE_BATCH), self.rows.scales.shape[0])[1]

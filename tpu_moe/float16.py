@@ -14,8 +14,10 @@ def safe_dtype(dtype: DTypeLike) -> DTypeLike:
 
 
 def narrow_rows(backend: Backend, rows: Array, dtype: DTypeLike) -> tuple[Array, Array | None]:
-    """`rows` in `dtype`. Float16 takes a power of two for each, and the factors that undo it come too."""
-    return backend.narrow_rows(rows) if dtype == jnp.float16 else (rows.astype(dtype), None)
+    """`rows` in `dtype`. To become float16 each takes a power of two, whose inverse comes too."""
+    if dtype == jnp.float16 and rows.dtype != dtype:
+        return backend.narrow_rows(rows)
+    return rows.astype(dtype), None
 
 
 def narrow_together(rows: Array, start: Array | int, count: Array) -> tuple[Array, Array]:

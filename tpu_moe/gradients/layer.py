@@ -160,7 +160,7 @@ class _Branch:
         backend, experts, dtype, layer = self.backend, self.experts, self.x.dtype, self.experts.layer_index
         routes, products = saved
         row_dtype, dy = float16.safe_dtype(dtype), dy.reshape(self.x.shape)
-        narrow_dy, dy_scale = (dy, None) if dy.dtype == dtype else float16.narrow_rows(backend, dy, dtype)
+        narrow_dy, dy_scale = float16.narrow_rows(backend, dy, dtype)
         dy_scale = None if dy_scale is None else jnp.take(dy_scale, routes.token_of_row, mode="clip")
 
         down = weights.transposed(backend, [experts.output], layer, dtype)

@@ -85,9 +85,7 @@ def gmm(
         )
         if not wants_lhs:
             return None, d_rhs, None, None
-        rows, row_scale = (
-            (d_out, None) if d_out.dtype == dtype else float16.narrow_rows(backend, d_out, dtype)
-        )
+        rows, row_scale = float16.narrow_rows(backend, d_out, dtype)
         matrix = weights.transposed(backend, [rhs], None, dtype)
         d_lhs: Any = backend.gmm(
             rows, (matrix,), groups.sizes, out_dtype=dtype, first_row=groups.first_row, row_scale=row_scale

@@ -28,6 +28,10 @@ class Held(NamedTuple):
     array: Array
     holder: Array
 
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.array.dtype
+
 
 def part_dtype(wanted: Any, dtype: DTypeLike) -> DTypeLike:
     """The dtype in which a rule makes the gradients that some of its `wanted` flags ask for."""
@@ -36,9 +40,10 @@ def part_dtype(wanted: Any, dtype: DTypeLike) -> DTypeLike:
 
 def varied(tree: Any, others: Any, uses: int = 1) -> Any:
     """`vary_like`, whose transpose sums over the axes that it adds. Leaves that need it become `Held`."""
+    target = varying_axes(others)
 
     def hold(leaf: Array | Held) -> Array | Held:
-        axes = varying_axes(others) - varying_axes(leaf)
+        axes = target - varying_axes(leaf)
         return _held(leaf, uses * math.prod(map(lax.axis_size, axes)))
 
     return vary_like(_map(hold, tree), others)
@@ -67,7 +72,7 @@ def accepting_held(function: Callable[..., Any], rule: Rule | str) -> tuple[Call
     def flag(leaf: Any, wanted: Any) -> Any:
         if not isinstance(leaf, Held):
             return wanted
-        return UNROUNDED if wanted.holder and leaf.array.dtype == jnp.float16 else wanted.holder
+        return UNROUNDED if wanted.holder and leaf.dtype == jnp.float16 else wanted.holder
 
     def held_rule(wanted: Any, *arguments: Any) -> tuple[Any, Partial]:
         assert not isinstance(rule, str)

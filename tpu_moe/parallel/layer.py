@@ -187,23 +187,20 @@ def _gather(backend: Backend, parallel: Parallel, fp8_activations: bool, batch: 
     if not axes:
         return batch
     assert not isinstance(x, ScaledRows)
-    values, scale, dtype = x, None, jax.tree.leaves(x)[0].dtype
+    values, scale = x, None
     # Tokens that the matmul will quantise lose nothing by travelling so.
     if fp8_activations or parallel.gather_dtype is not None:
         refusal = " with fp8 activations or an fp8 gather; leave activation_dtype and gather_dtype out"
         rows = Operation("fused_moe_gmm", backend.quantize_rows, refusal)(sums.plain(x))
         values, scale = rows.values, rows.scale
-    backend.report(
-        "all_gather",
-        f"tokens as {jax.tree.leaves(values)[0].dtype}, and their routes, over {', '.join(axes)}",
-    )
+    backend.report("all_gather", f"tokens as {values.dtype}, and their routes, over {', '.join(axes)}")
 
     values = sums.copied(lambda own: lax.all_gather(own, axes, tiled=True), values, parallel.size(axes))
     scale, routing, gate = _gather_as_words((scale, batch.routing, batch.shared_gate), axes)
     if scale is None:
         return _Batch(values, routing, gate)
     rows = ScaledRows(sums.plain(values), scale)
-    return _Batch(rows if fp8_activations else dequantize_rows(rows).astype(dtype), routing, gate)
+    return _Batch(rows if fp8_activations else dequantize_rows(rows).astype(x.dtype), routing, gate)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -121,14 +121,14 @@ def measure(case: Case) -> list[tuple[float, np.ndarray]]:
     chains = [Chain(function, case.fixed, case.rotating, case.in_place) for function in functions]
     # They take turns, since a short call's time shifts by a tenth of a microsecond with where its arrays are.
     with gpu_to_itself():
-        rounds = [[chain.measure(case.fixed, case.rotating)[0] for chain in chains] for _ in range(ROUNDS)]
-
-    def last_rows(function: Callable[..., Any]) -> np.ndarray:
-        result = jax.tree.leaves(function(*case.fixed, case.rotating[0]))[0]
-        return np.asarray(result[: case.rows_specified][-64:]).astype(np.float64)
-
-    times = np.median(rounds, axis=0) * 1e6
-    return [(round(float(us), 2), last_rows(f)) for us, f in zip(times, functions, strict=True)]
+        times, results = np.empty((ROUNDS, len(chains))), {}
+        for turn, i in np.ndindex(times.shape):
+            times[turn, i], results[i] = chains[i].measure(case.fixed, case.rotating)
+        if case.in_place:  # the chain has applied it many times over
+            results = {i: function(*case.fixed, case.rotating[0])[0] for i, function in enumerate(functions)}
+        rows = [np.asarray(r[: case.rows_specified][-64:]).astype(np.float64) for r in results.values()]
+    microseconds = (np.median(times, axis=0) * 1e6).round(2).tolist()
+    return list(zip(microseconds, rows, strict=True))
 
 
 def main() -> None:

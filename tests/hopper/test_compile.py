@@ -92,9 +92,12 @@ def workload_of(model, **options):
 def test_the_layer_compiles_with_no_copy_of_its_weights(compile_kernels, model, tokens, options):
     workload = workload_of(model, **options)
     kernels, program = compile_kernels(workload.layer, *layer_arguments(workload, tokens))
-    assert kernels - {"hopper_quantize_rows", "hopper_narrow_rows"} == LAYER_KERNELS - (
-        {"hopper_sort_routes"} if tokens == 1 else set()
-    )
+    runs = dict.fromkeys(LAYER_KERNELS, True) | {
+        "hopper_sort_routes": tokens > 1,
+        "hopper_quantize_rows": workload.activation_dtype is not None,
+        "hopper_narrow_rows": workload.dtype == jnp.float16,
+    }
+    assert kernels == {name for name in runs if runs[name]}
     shape = workload.shape
     row_bytes = (shape.hidden + shape.intermediate) * (8 if workload.dtype == jnp.float16 else 2)
     assert program.memory_analysis().temp_size_in_bytes < 1.1 * tokens * shape.top_k * row_bytes + 2**16

@@ -20,8 +20,8 @@ from huggingface_hub.utils import tqdm
 from jax import Array, lax
 
 from tpu_moe.checkpoints.formats import Decoder, HostMatrix, decode
-from tpu_moe.checkpoints.layout import Expert
 from tpu_moe.checkpoints.linear import FLOATS, Linear, Parts
+from tpu_moe.checkpoints.modules import Expert
 from tpu_moe.experts import Experts
 from tpu_moe.projection import Matrix
 from tpu_moe.pytree import updated

@@ -22,7 +22,7 @@ class Expert(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class BlockModules:
     router: Linear
     choice_bias: Linear | None  # it has only the part "bias"
     experts: list[Expert]
@@ -30,7 +30,7 @@ class Layout:
     shared_gate: Linear | None
 
 
-def find_layout(checkpoint: Checkpoint, family: Family, shape: LayerShape, layer: int) -> Layout:
+def find_modules(checkpoint: Checkpoint, family: Family, shape: LayerShape, layer: int) -> BlockModules:
     prefix, modules = _modules(checkpoint, family, layer)
     hidden, intermediate, num_experts = shape.hidden, shape.intermediate, shape.num_experts
 
@@ -85,7 +85,7 @@ def find_layout(checkpoint: Checkpoint, family: Family, shape: LayerShape, layer
             f"{prefix}{min(modules)} has no place in the block that config.json describes, and the result "
             "would be wrong without it; check that the config belongs to these weights"
         )
-    return Layout(router, choice_bias, experts, shared, shared_gate)
+    return BlockModules(router, choice_bias, experts, shared, shared_gate)
 
 
 def _modules(checkpoint: Checkpoint, family: Family, layer: int) -> tuple[str, dict[str, dict[str, str]]]:

@@ -120,8 +120,8 @@ def compressed_form(format, dtype, **scheme):
     scheme = {"num_bits": 4, "type": "int", "strategy": "group"} | scheme
     # The first group is the attention's.
     groups = {
-        "0": {"weights": {"num_bits": 8, "strategy": "group", "group_size": 8}},
-        "1": {"weights": scheme},
+        "0": {"targets": ["re:.*attn"], "weights": {"num_bits": 8, "strategy": "group", "group_size": 8}},
+        "1": {"targets": ["Linear"], "weights": scheme},
     }
     settings = {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
     return functools.partial(compressed, format=format, scheme=scheme), settings, dtype
@@ -147,6 +147,9 @@ FORMS = {
     "ct-int4-asymmetric": compressed_form("pack-quantized", "uint4", group_size=64, symmetric=False),
     "ct-int8-packed": compressed_form("pack-quantized", "int8", num_bits=8, strategy="channel"),
     "ct-int8": compressed_form("int-quantized", "int8", num_bits=8, strategy="channel"),
+    "ct-int8-asymmetric": compressed_form(
+        "int-quantized", "uint8", num_bits=8, strategy="channel", symmetric=False
+    ),
     "ct-fp8-channel": compressed_form("float-quantized", FP8, **FLOAT8, strategy="channel"),
     "ct-fp8-tensor": compressed_form("float-quantized", FP8, **FLOAT8, strategy="tensor"),
     "ct-fp8-ragged-blocks": compressed_form(
@@ -213,15 +216,7 @@ def test_model_optimizer_settings_in_their_own_file(tmp_path):
 
 def test_stacked_fp8(tmp_path):
     stored, unpacked = both_layers(transformers_fp8)
-    experts = "model.layers.0.mlp.experts"
-    for part, suffix in ("weight", ""), ("weight_scale_inv", "_scale_inv"):
-        gate, up, down = (
-            np.stack([stored.pop(f"{experts}.{e}.{projection}.{part}") for e in range(tiny.E)])
-            for projection in tiny.PROJECTIONS
-        )
-        stored[f"{experts}.gate_up_proj{suffix}"] = np.concatenate([gate, up], axis=1)
-        stored[f"{experts}.down_proj{suffix}"] = down
-    block = load(tmp_path / "stored", stored, CONFIG, FORMS["fp8-blocks"][1])
+    block = load(tmp_path / "stored", tiny.stacked(stored), CONFIG, FORMS["fp8-blocks"][1])
     assert_same_block(block, load(tmp_path / "unpacked", unpacked, CONFIG), FP8)
 
 

@@ -98,10 +98,56 @@ def mxfp4(rng, outputs, inputs):
     }
 
 
+def packed_int4(rng, outputs, inputs, group=16):
+    """compressed-tensors' symmetric form, and the floats that it stands for."""
+    values = rng.integers(-8, 8, (outputs, inputs))
+    scale = rng.uniform(0.01, 0.05, (outputs, -(-inputs // group))).astype(np.float32)
+    words = ((values + 8).reshape(outputs, -1, 8) << 4 * np.arange(8)).sum(-1).astype(np.uint32)
+    parts = {
+        "weight_packed": words.view(np.int32),
+        "weight_scale": scale,
+        "weight_shape": np.array(values.shape),
+    }
+    return parts, values.astype(np.float32) * scale[:, np.arange(inputs) // group]
+
+
+def int4_group(size, *targets, **weights):
+    return {"targets": targets, "weights": {"num_bits": 4, "strategy": "group", "group_size": size} | weights}
+
+
+def compressed(*groups, **settings):
+    groups = {f"group_{number}": group for number, group in enumerate(groups)}
+    return {"quant_method": "compressed-tensors", "config_groups": groups} | settings
+
+
+def stacked(tensors, number=0):
+    """The same layer, with gate and up in one tensor for all experts, and down in another."""
+    experts = f"model.layers.{number}.mlp.experts"
+    result = {name: array for name, array in tensors.items() if not name.startswith(experts)}
+    for part, suffix in ("weight", ""), ("weight_scale_inv", "_scale_inv"):
+        if f"{experts}.0.up_proj.{part}" in tensors:
+            gate, up, down = (
+                np.stack([tensors[f"{experts}.{e}.{projection}.{part}"] for e in range(E)])
+                for projection in PROJECTIONS
+            )
+            result[f"{experts}.gate_up_proj{suffix}"] = np.concatenate([gate, up], axis=1)
+            result[f"{experts}.down_proj{suffix}"] = down
+    return result
+
+
+def renamed(tensors, *replacements):
+    for old, new in replacements:
+        tensors = {name.replace(old, new): array for name, array in tensors.items()}
+    return tensors
+
+
 FP8 = {"quant_method": "fp8", "weight_block_size": [16, 16], "activation_scheme": "dynamic"}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 16, "sym": True, "desc_act": False}
 MXFP4_SCHEME = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
-MXFP4 = {"quant_method": "compressed-tensors", "config_groups": {"0": {"weights": MXFP4_SCHEME}}}
+MXFP4 = {
+    "quant_method": "compressed-tensors",
+    "config_groups": {"0": {"targets": ["Linear"], "weights": MXFP4_SCHEME}},
+}
 FORMS = {
     "floats": (floats, None),
     "fp8": (fp8_blocks, FP8),
@@ -114,7 +160,7 @@ def tokens(count=9, hidden=H):
     return np.random.default_rng(7).standard_normal((count, hidden)).astype(np.float32)
 
 
-def expected_output(tensors, x, number=0):
+def expected_output(tensors, x, number=0, top_k=K):
     """The float64 output of a float `layer`."""
 
     def weight(name):
@@ -126,6 +172,6 @@ def expected_output(tensors, x, number=0):
     shared = None
     if any("shared_expert" in name for name in tensors):
         shared = experts("shared_expert"), 1 / (1 + np.exp(-x @ weight("shared_expert_gate")))
-    routing = tpu_moe.Routing(*tpu_moe.reference.route(x.astype(np.float64) @ weight("gate"), K))
+    routing = tpu_moe.Routing(*tpu_moe.reference.route(x.astype(np.float64) @ weight("gate"), top_k))
     routed = experts(*(f"experts.{e}" for e in range(E)))
     return tpu_moe.reference.fused_moe_gmm(x, routed, routing, shared=shared)

@@ -27,7 +27,7 @@ def load_moe_block(
             Hugging Face Hub. Only the files that hold the layer are downloaded.
         layer: Counted from 0, as in the tensors' names.
         parallel: Places the block on a mesh. Each process reads only its own shards.
-        activation_dtype: As in `fused_moe_gmm`. What the checkpoint declares of activations is ignored.
+        activation_dtype: As in `fused_moe_gmm`. The checkpoint never turns it on.
         dtype: Converts the experts' float weights, which x must match. Quantised weights serve any x.
         revision: A branch, tag or commit on the Hub.
     """

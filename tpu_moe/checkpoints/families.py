@@ -1,38 +1,30 @@
-"""What sets one family of models apart: the names of its tensors, and its router."""
+"""What sets one family of models apart: the names of its tensors, its router and its config."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tpu_moe import activations, checks
-from tpu_moe.shapes import config_count
-from tpu_moe_kernels.operands import Activation, RouterOptions
-
-LAYER_PREFIXES = ("model.layers", "model.language_model.layers", "language_model.model.layers", "layers")
+LAYER_PREFIXES = (
+    "model.layers",
+    "model.language_model.layers",
+    "language_model.model.layers",
+    "language_model.layers",
+    "layers",
+)
 """Where the text model's layers are. Vision towers and draft heads have `layers` too."""
 
 STACKED = ("experts.gate_up_proj", "experts.down_proj")
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
-HIDDEN_ACTS = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-    "relu2": "relu2",
-}
-
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
-    """Names are relative to the block. Of several, a checkpoint has one."""
+    """Tensors' names are relative to the block. `blocks`, `routers` and `stacks` list alternatives."""
 
     blocks: tuple[str, ...] = ("mlp",)
     routers: tuple[str, ...] = ("gate",)
     projections: tuple[str, str, str] = PROJECTIONS  # gate, up and down, under "experts.N"
-    stacks: tuple[tuple[str, str], ...] = (STACKED,)  # gate with up, and down, each for all experts
+    stacks: tuple[tuple[str, str], ...] = (STACKED,)  # (gate and up, down), each holding all experts
     stacks_input_first: bool = False  # float stacks are [E, inputs, outputs]
     interleaved: bool = False  # a stack's even outputs are the gate
     shared: str | None = None
@@ -41,57 +33,38 @@ class Family:
     score: str = "softmax"
     renormalize: bool = True
     on_input: bool = False
-    # The fields of config.json that this family heeds, with the defaults of transformers.
+    has_biases: bool = False  # on the router and on the experts
+    # The config's keys for a size, where families differ. An alias comes first, as it wins in transformers.
+    size_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # The other keys that this family's block reads in transformers, with their defaults there.
     settings: Mapping[str, Any] = field(default_factory=dict)
 
-    def heeded(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: config.get(name, default) for name, default in self.settings.items()}
 
-    def router_options(self, config: Mapping[str, Any], top_k: int) -> RouterOptions:
-        settings = self.heeded(config)
-        for name in settings.keys() & {"scoring_func", "topk_method"}:
-            checks.one_of(f"the config's {name}", settings[name], [self.settings[name]])
-        renormalize = settings.get("norm_topk_prob", self.renormalize)
-        checks.one_of("the config's norm_topk_prob", renormalize, [True, False, None])
-        groups = None
-        if settings.get("n_group") is not None:
-            count, kept = (config_count(name, settings[name]) for name in ("n_group", "topk_group"))
-            groups = count, kept
-        return RouterOptions(
-            top_k=top_k,
-            score=self.score,
-            renormalize=bool(renormalize),
-            groups=groups,
-            scale=checks.number("routed_scaling_factor", settings.get("routed_scaling_factor", 1.0)),
-        )
-
-    def activation(self, config: Mapping[str, Any]) -> str | Activation:
-        if "swiglu_limit" in (settings := self.heeded(config)):
-            return activations.SwigluOai(settings["swiglu_limit"], settings["swiglu_alpha"])
-        name = config.get("hidden_act", "silu")
-        checks.one_of("the config's hidden_act", name, HIDDEN_ACTS)
-        return HIDDEN_ACTS[name]
-
-    def shared_width(self, config: Mapping[str, Any], intermediate: int) -> int:
-        if self.shared is None:
-            return 0
-        settings = self.heeded(config)
-        count = config_count("n_shared_experts", settings.get("n_shared_experts", 1) or 0, at_least=0)
-        name = "shared_expert_intermediate_size"
-        return config_count(name, settings.get(name, count * intermediate), at_least=0)
+def _sizes(intermediate: str, *num_experts: str) -> dict[str, tuple[str, ...]]:
+    return {"intermediate": (intermediate,), "num_experts": num_experts}
 
 
-QWEN3 = Family(settings={"norm_topk_prob": False})
+QWEN_DENSE_LAYERS = {"mlp_only_layers": None, "decoder_sparse_step": None}
+QWEN3 = Family(
+    size_names=_sizes("moe_intermediate_size", "num_local_experts", "num_experts"),
+    settings={"norm_topk_prob": False, **QWEN_DENSE_LAYERS},
+)
+OLMOE = Family(
+    size_names=_sizes("intermediate_size", "num_local_experts", "num_experts"),
+    settings={"norm_topk_prob": False},
+)
 QWEN3_5 = Family(
     shared="shared_expert",
     shared_gate="shared_expert_gate",
+    size_names=_sizes("moe_intermediate_size", "num_experts"),
     settings={"shared_expert_intermediate_size": 512},
 )
-QWEN3_NEXT = replace(QWEN3_5, settings={**QWEN3_5.settings, "norm_topk_prob": True})
+QWEN3_NEXT = replace(QWEN3_5, settings={**QWEN3_5.settings, "norm_topk_prob": True, **QWEN_DENSE_LAYERS})
 DEEPSEEK_V3 = Family(
     shared="shared_experts",
     choice_bias="e_score_correction_bias",
     score="sigmoid",
+    size_names=_sizes("moe_intermediate_size", "num_local_experts", "n_routed_experts"),
     settings={
         "scoring_func": "sigmoid",
         "topk_method": "noaux_tc",
@@ -100,6 +73,8 @@ DEEPSEEK_V3 = Family(
         "topk_group": 4,
         "routed_scaling_factor": 2.5,
         "n_shared_experts": 1,
+        "num_mtp_layers": 1,
+        "first_k_dense_replace": None,
     },
 )
 GLM4 = replace(
@@ -110,9 +85,15 @@ GPT_OSS = Family(
     routers=("router",),
     stacks_input_first=True,
     interleaved=True,
+    has_biases=True,
+    size_names=_sizes("intermediate_size", "num_experts", "num_local_experts"),
     settings={"swiglu_limit": 7.0, "swiglu_alpha": 1.702},
 )
-MIXTRAL = Family(blocks=("block_sparse_moe", "mlp"), projections=("w1", "w3", "w2"))
+MIXTRAL = Family(
+    blocks=("block_sparse_moe", "mlp"),
+    projections=("w1", "w3", "w2"),
+    size_names=_sizes("intermediate_size", "num_experts", "num_local_experts"),
+)
 LLAMA4 = Family(
     blocks=("feed_forward",),
     routers=("router",),
@@ -121,11 +102,14 @@ LLAMA4 = Family(
     score="sigmoid",
     renormalize=False,
     on_input=True,
+    size_names=_sizes("intermediate_size", "num_local_experts"),
+    settings={"moe_layers": None, "interleave_moe_layer_step": None},
 )
 GRANITE = Family(
     blocks=("block_sparse_moe",),
     routers=("router.layer", "router"),
     stacks=(("input_linear", "output_linear"), STACKED),
+    size_names=_sizes("intermediate_size", "num_local_experts"),
 )
 
 FAMILIES = {
@@ -140,17 +124,10 @@ FAMILIES = {
     "mixtral": MIXTRAL,
     "llama4": LLAMA4,
     "llama4_text": LLAMA4,
-    "olmoe": QWEN3,
+    "olmoe": OLMOE,
     "granitemoe": GRANITE,
 }
 """By the config's `model_type`."""
 
-
-def family_of(config: Mapping[str, Any]) -> Family:
-    model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise ValueError(
-            f"the config's model_type is {model_type!r}, an unknown family; load one of "
-            f"{', '.join(FAMILIES)}, or build tpu_moe.Experts from the model's arrays"
-        )
-    return FAMILIES[model_type]
+MULTIMODAL = ("qwen3_5_moe", "llama4")
+"""The types in `FAMILIES` whose text model is described under `text_config`."""

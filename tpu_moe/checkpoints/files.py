@@ -6,7 +6,6 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 import huggingface_hub
 import jax.numpy as jnp
@@ -15,15 +14,18 @@ import safetensors
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError, RepositoryNotFoundError
 
 from tpu_moe import shapes
+from tpu_moe.checkpoints.fields import REQUIRED, Fields
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+ADAPTER = "adapter_config.json"
 
 DTYPES = {
     "F32": jnp.float32,
     "F16": jnp.float16,
     "BF16": jnp.bfloat16,
     "F8_E4M3": jnp.float8_e4m3fn,
+    "I64": np.int64,
     "I32": jnp.int32,
     "I8": jnp.int8,
     "U8": jnp.uint8,
@@ -40,7 +42,7 @@ class Tensor:
     shape: tuple[int, ...]
 
     def view(self) -> np.ndarray:
-        """Only the pages that are used get read, and they leave the process with the array."""
+        """A memory map: only the pages that are used are read, and they are freed with the array."""
         dtype = np.dtype(DTYPES[self.dtype])
         size = math.prod(self.shape) * dtype.itemsize
         raw = np.memmap(self.path, np.uint8, "r", self.offset, (size,))
@@ -60,6 +62,7 @@ class Checkpoint:
             raise FileNotFoundError(f"{self.source} is not a folder; pass the one that holds config.json")
         self._revision = revision
         self._headers: dict[str, dict[str, Tensor]] = {}
+        self._unlisted: dict[str, list[str]] = {}  # by shard, its tensors that the index does not put there
 
         config = self._path("config.json", "pass a model's folder, or its id on the Hub")
         if self._on_hub:
@@ -67,47 +70,68 @@ class Checkpoint:
             self._revision = config.parent.name
         self.config = shapes.read_config(config)
 
-    def tensor(self, name: str) -> Tensor:
+    def tensor(self, name: str, block: str) -> Tensor:
+        """A tensor of the block whose names start with `block`."""
         file = self.names[name]
         if name not in (header := self._header(file)):
-            raise ValueError(f"{INDEX} puts {name} in {file}, which lacks it; download {self.source} again")
+            raise ValueError(f"the index puts {name} in {file}, which lacks it; download {self.source} again")
+        if file not in self._unlisted:
+            self._unlisted[file] = [other for other in header if self.names.get(other) != file]
+        # transformers loads all that a shard holds, whatever the index says.
+        for other in self._unlisted[file]:
+            if other.startswith(block):
+                raise ValueError(
+                    f"{file} holds {other}, but the index does not put it there; "
+                    f"remove the stale tensor, or download {self.source} again"
+                )
         return header[name]
 
-    @functools.cached_property
-    def model_optimizer_settings(self) -> dict[str, Any] | None:
-        """Model Optimizer's older exports describe their quantisation in a file of its own."""
+    def side_config(self, file: str) -> Fields | None:
+        """A JSON file beside config.json, if there is one."""
         try:
-            return shapes.read_config(self._path("hf_quant_config.json", "")).get("quantization")
+            return Fields(shapes.read_config(self._path(file, "")), file)
         except FileNotFoundError:
             return None
 
     @functools.cached_property
     def names(self) -> dict[str, str]:
-        """The file that holds each tensor."""
+        """The file that holds each tensor. Of several sets of weights, it is the one transformers picks."""
+        if self.side_config(ADAPTER) is not None:
+            raise ValueError(
+                f"{self.source} has an {ADAPTER}, whose adapter transformers would add to these weights; "
+                "merge it into them, or load a folder without it"
+            )
+        if (file := Fields(self.config).text("transformers_weights", None)) is not None:
+            _check_file_name("the config's transformers_weights", file.removesuffix(".index.json"))
+            return self._names_in(file, "the config's transformers_weights names it")
         try:
-            return dict.fromkeys(self._header(SINGLE_FILE), SINGLE_FILE)
+            return self._names_in(SINGLE_FILE, "")
         except FileNotFoundError:
-            index = self._path(
+            return self._names_in(
                 INDEX,
                 f"nor has it {SINGLE_FILE}. Pickled weights (.bin, .pt) are never opened: "
                 "save the model as safetensors",
             )
+
+    def _names_in(self, file: str, fix: str) -> dict[str, str]:
+        """From one file of weights, or from an index of shards."""
+        if file.endswith(".safetensors"):
+            return dict.fromkeys(self._header(file, fix), file)
+        index = self._path(file, fix)
         try:
-            file_of = dict(json.loads(index.read_bytes())["weight_map"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{index} holds no weight_map ({error!r}); download it again") from error
-        for file in set(map(str, file_of.values())):
-            # Judged by name, as the Hub's cache is made of links. Windows' rules know both separators.
-            path = PureWindowsPath(file)
-            if path.anchor or ".." in path.parts:
-                raise ValueError(f"{index} points to {file}, outside its folder; keep the shards beside it")
-            if path.suffix != ".safetensors":
-                raise ValueError(f"{index} points to {file}; only .safetensors files are opened")
+            weight_map = Fields(shapes.read_config(index)).child("weight_map", REQUIRED)
+            file_of = {name: weight_map.text(name) for name in weight_map}
+        except ValueError as error:
+            raise ValueError(
+                f"{index} holds no weight_map from tensors' names to files; download it again"
+            ) from error
+        for shard in set(file_of.values()):
+            _check_file_name(str(index), shard)
         return file_of
 
-    def _header(self, file: str) -> dict[str, Tensor]:
+    def _header(self, file: str, fix: str = "the index lists it, so download it") -> dict[str, Tensor]:
         if file not in self._headers:
-            self._headers[file] = _read_header(self._path(file, f"{INDEX} lists it, so download it"))
+            self._headers[file] = _read_header(self._path(file, fix))
         return self._headers[file]
 
     def _path(self, file: str, fix: str) -> Path:
@@ -123,13 +147,22 @@ class Checkpoint:
                 f"{self.source} is neither a folder nor a model that you may read on the Hub; "
                 "check the name, and run `hf auth login` if the model is private or gated"
             ) from error
-        except FileNotFoundError as error:  # the client's own, for a file that it could not ask about
+        except FileNotFoundError as error:  # huggingface_hub raises this when it is offline
             raise FileNotFoundError(
                 f"{file} of {self.source} is not in the cache, and the Hub cannot be reached; "
                 "check the connection and HF_HUB_OFFLINE, or pass a folder"
             ) from error
         except EntryNotFoundError as error:
             raise missing from error
+
+
+def _check_file_name(source: str, file: str) -> None:
+    # The name is checked, not the resolved path, because files in the Hub's cache are symbolic links.
+    path = PureWindowsPath(file)  # which splits at both kinds of slash
+    if path.anchor or ".." in path.parts:
+        raise ValueError(f"{source} points to {file}, outside its folder; keep the weights beside it")
+    if not file.endswith(".safetensors"):
+        raise ValueError(f"{source} points to {file}; only .safetensors files are opened")
 
 
 def _read_header(path: Path) -> dict[str, Tensor]:

@@ -2,12 +2,15 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
-from tpu_moe.checkpoints.files import Checkpoint
+from tpu_moe.checkpoints.files import Checkpoint, Tensor
 
 FLOATS = ("BF16", "F16", "F32")
+
+Role = Literal["router", "routed", "shared"]  # a shared expert's gate counts as a router
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,13 +18,20 @@ class Linear:
     """A map from `inputs` to `outputs` columns, alone or as one expert of a stack."""
 
     checkpoint: Checkpoint
+    block: str  # what the names of the block's tensors start with
     name: str
+    aliases: tuple[str, ...]  # its other names in transformers, which a quantisation config may use
+    role: Role
     parts: dict[str, str]  # the tensors' full names, by their last part, such as "weight_scale"
     inputs: int
     outputs: int
+    has_bias: bool
     stack: tuple[int, int] | None = None  # (this expert, the number of experts)
     input_first: bool = False  # a float weight is [inputs, outputs]
-    columns: slice | None = None  # the outputs that are meant, where gate and up are one tensor
+    columns: slice | None = None  # the gate's or the up's outputs, where one tensor holds both
+
+    def tensor(self, part: str) -> Tensor:
+        return self.checkpoint.tensor(self.parts[part], self.block)
 
 
 class Parts:
@@ -36,7 +46,7 @@ class Parts:
         return part in self.left
 
     def dtype(self, part: str) -> str | None:
-        return self.linear.checkpoint.tensor(self.left[part]).dtype if part in self else None
+        return self.linear.tensor(part).dtype if part in self else None
 
     def missing(self, part: str) -> ValueError:
         linear = self.linear
@@ -46,12 +56,12 @@ class Parts:
         )
 
     def take(self, part: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> np.ndarray:
-        """The tensor, which must have one of these dtypes and shapes. It comes in the first shape."""
+        """The tensor, which must have one of these dtypes and shapes. It is reshaped to the first."""
         linear = self.linear
         if part not in self:
             raise self.missing(part)
         name = self.left.pop(part)
-        tensor = linear.checkpoint.tensor(name)
+        tensor = linear.tensor(part)
         if tensor.dtype not in dtypes:
             raise ValueError(
                 f"{name} has dtype {tensor.dtype}, but config.json calls for {' or '.join(dtypes)}; "

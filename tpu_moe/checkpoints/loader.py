@@ -1,18 +1,19 @@
-"""The steps of `load_moe_block`: config, family, modules, and only then the weights."""
+"""The steps of `load_moe_block`: config, modules, their schemes, and only then the weights."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from tpu_moe import backends
 from tpu_moe.checkpoints.block import MoeBlock
-from tpu_moe.checkpoints.families import family_of
+from tpu_moe.checkpoints.config import block_config, check_has_experts
 from tpu_moe.checkpoints.files import Checkpoint
-from tpu_moe.checkpoints.formats import decoder_of
+from tpu_moe.checkpoints.methods import scheme_finder
 from tpu_moe.checkpoints.modules import Expert, find_modules
 from tpu_moe.checkpoints.reader import Reader
+from tpu_moe.checkpoints.schemes import Scheme
 from tpu_moe.layer import AnyExperts
 from tpu_moe.parallel import Parallel, place_from
-from tpu_moe.shapes import LayerShape
 
 
 def load(
@@ -24,11 +25,13 @@ def load(
     dtype: Any,
 ) -> MoeBlock:
     checkpoint = Checkpoint(source, revision)
-    config = checkpoint.config
-    family, shape = family_of(config), LayerShape.from_config(config)
-    options = family.router_options(config, shape.top_k)
-    reader = Reader(decoder_of(checkpoint), family.activation(config), dtype, f"Layer {layer}")
-    modules = find_modules(checkpoint, family, shape, layer)
+    config = block_config(checkpoint.config, layer)
+    scheme_of = scheme_finder(checkpoint, config)
+    modules = find_modules(checkpoint, config, layer)
+    check_has_experts(config, layer)
+    schemes = {linear.name: scheme_of(linear) for linear in modules.linears()}
+    _check_one_scheme(modules.experts, schemes)
+    reader = Reader(schemes, config.activation, dtype, f"Layer {layer}")
 
     router, router_bias = reader.floats(modules.router)
     small = {
@@ -51,8 +54,9 @@ def load(
             activation_dtype=activation_dtype,
         )
 
-    # As one more expert, a shared one saves the kernels two launches and a pass over the output. XLA would
-    # read it again for each small tile, and on a mesh one shard would get all of its work.
+    # Appending the shared expert to the routed ones saves two kernel launches and a pass over the output.
+    # It does not pay on XLA, which would read it again for each tile, or on a mesh, where one shard would
+    # get all of its work.
     backend = backends.choose(None, ("gmm",), "bfloat16" if dtype is None else dtype, ()).backend
     routed, shared = modules.experts, modules.shared
     if backend.name != "xla" and parallel is None and shared and reader.are_alike(routed[0], shared):
@@ -61,9 +65,20 @@ def load(
         **(small if parallel is None else parallel.replicate(small)),  # type: ignore[arg-type]
         experts=read(routed, shared=False),
         shared=None if shared is None else read([shared], shared=True),
-        options=options,
-        on_input=family.on_input,
+        options=config.options,
+        on_input=config.family.on_input,
         shared_is_appended=shared is not modules.shared,
         parallel=parallel,
         activation_dtype=activation_dtype,
     )
+
+
+def _check_one_scheme(experts: list[Expert], schemes: Mapping[str, Scheme]) -> None:
+    """From the config alone, since on a mesh no process reads all of the experts."""
+    for expert in experts:
+        for linear, first in zip(expert, experts[0], strict=True):
+            if schemes[linear.name].decoder != schemes[first.name].decoder:
+                raise ValueError(
+                    f"quantization_config gives {linear.name} another scheme than {first.name}; "
+                    "load a release whose experts are all stored alike"
+                )

@@ -1,17 +1,19 @@
-"""Finds the linear maps of one layer's MoE block among a checkpoint's names. It opens no shard."""
+"""Finds the linear maps of one layer's MoE block among a checkpoint's names."""
 
+import itertools
+import math
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from tpu_moe.checkpoints.config import BlockConfig
 from tpu_moe.checkpoints.families import LAYER_PREFIXES, PROJECTIONS, Family
 from tpu_moe.checkpoints.files import Checkpoint
-from tpu_moe.checkpoints.linear import Linear
-from tpu_moe.shapes import LayerShape
+from tpu_moe.checkpoints.linear import Linear, Role
 
 _IN_LAYER = re.compile(rf"({'|'.join(map(re.escape, LAYER_PREFIXES))})\.(\d+)\.(.*)")
-# A stack is a bare parameter, so its parts are suffixes: "experts.down_proj_bias".
+# A stack's bias and scales follow an underscore and not a dot, as in "experts.down_proj_bias".
 _IN_STACK = re.compile(r"(experts\.(?:gate_up|down)_proj)(?:_(\w+))?")
 
 
@@ -29,18 +31,36 @@ class BlockModules:
     shared: Expert | None
     shared_gate: Linear | None
 
+    def linears(self) -> list[Linear]:
+        """Every map with a weight. A stack, which all the experts share, comes once."""
+        maps = *itertools.chain(*self.experts), *(self.shared or ()), self.shared_gate, self.router
+        return list({linear.name: linear for linear in maps if linear is not None}.values())
 
-def find_modules(checkpoint: Checkpoint, family: Family, shape: LayerShape, layer: int) -> BlockModules:
-    prefix, modules = _modules(checkpoint, family, layer)
+
+def find_modules(checkpoint: Checkpoint, config: BlockConfig, layer: int) -> BlockModules:
+    family, shape = config.family, config.shape
+    prefix, modules = _tensors_of_block(checkpoint, family, layer)
     hidden, intermediate, num_experts = shape.hidden, shape.intermediate, shape.num_experts
 
-    def linear(name: str, inputs: int, outputs: int) -> Linear:
-        parts = modules.pop(name, {})
-        return Linear(checkpoint=checkpoint, name=prefix + name, parts=parts, inputs=inputs, outputs=outputs)
+    def linear(name: str, role: Role, inputs: int, outputs: int) -> Linear:
+        return Linear(
+            checkpoint=checkpoint,
+            block=prefix,
+            name=prefix + name,
+            aliases=_aliases(family, prefix, name),
+            role=role,
+            parts=modules.pop(name, {}),
+            inputs=inputs,
+            outputs=outputs,
+            has_bias=family.has_biases,
+        )
 
-    def unstacked(name: str, projections: tuple[str, str, str], width: int) -> Expert:
-        gate, up, down = (f"{name}.{projection}" for projection in projections)
-        return Expert(linear(gate, hidden, width), linear(up, hidden, width), linear(down, width, hidden))
+    def unstacked(name: str, role: Role, projections: tuple[str, str, str], width: int) -> Expert:
+        sizes = (hidden, width), (hidden, width), (width, hidden)
+        return Expert._make(
+            linear(f"{name}.{projection}", role, *size)
+            for projection, size in zip(projections, sizes, strict=True)
+        )
 
     def stacked(gate_up: Linear, down: Linear, expert: int) -> Expert:
         halves = slice(0, intermediate), slice(intermediate, None)
@@ -54,7 +74,7 @@ def find_modules(checkpoint: Checkpoint, family: Family, shape: LayerShape, laye
         )
 
     router = linear(
-        next(filter(modules.__contains__, family.routers), family.routers[0]), hidden, num_experts
+        next(filter(modules.__contains__, family.routers), family.routers[0]), "router", hidden, num_experts
     )
     choice_bias = None
     if family.choice_bias is not None:
@@ -63,23 +83,25 @@ def find_modules(checkpoint: Checkpoint, family: Family, shape: LayerShape, laye
             router, name=f"{router.name}.{family.choice_bias}", parts={} if name is None else {"bias": name}
         )
 
+    # Both branches check the count first, so that an absurd one costs no time or memory.
     if stack := next((names for names in family.stacks if names[0] in modules), None):
-        wholes = linear(stack[0], hidden, 2 * intermediate), linear(stack[1], intermediate, hidden)
-        experts = [stacked(*wholes, expert) for expert in range(num_experts)]
+        gate_up = linear(stack[0], "routed", hidden, 2 * intermediate)
+        down = linear(stack[1], "routed", intermediate, hidden)
+        largest = max(gate_up.parts, key=lambda part: math.prod(gate_up.tensor(part).shape))
+        stored = gate_up.tensor(largest).shape
+        _check_expert_count(gate_up.parts[largest], stored[0] if stored and all(stored) else 0, num_experts)
+        experts = [stacked(gate_up, down, expert) for expert in range(num_experts)]
     else:
-        # A wrong count fails here, before it can cost time or memory.
-        found = len({name.split(".")[1] for name in modules if name.startswith("experts.")})
-        if found != num_experts:
-            raise ValueError(
-                f"{prefix}experts holds {found} experts, but config.json calls for {num_experts}; "
-                "check that it belongs to these weights"
-            )
-        experts = [unstacked(f"experts.{e}", family.projections, intermediate) for e in range(num_experts)]
+        numbers = {name.split(".")[1] for name in modules if name.startswith("experts.")}
+        _check_expert_count(f"{prefix}experts", len(numbers), num_experts)
+        experts = [
+            unstacked(f"experts.{e}", "routed", family.projections, intermediate) for e in range(num_experts)
+        ]
 
     shared = shared_gate = None
-    if shared_width := family.shared_width(checkpoint.config, intermediate):
-        shared = unstacked(str(family.shared), PROJECTIONS, shared_width)
-        shared_gate = None if family.shared_gate is None else linear(family.shared_gate, hidden, 1)
+    if config.shared_width:
+        shared = unstacked(str(family.shared), "shared", PROJECTIONS, config.shared_width)
+        shared_gate = None if family.shared_gate is None else linear(family.shared_gate, "router", hidden, 1)
     if modules:
         raise ValueError(
             f"{prefix}{min(modules)} has no place in the block that config.json describes, and the result "
@@ -88,7 +110,32 @@ def find_modules(checkpoint: Checkpoint, family: Family, shape: LayerShape, laye
     return BlockModules(router, choice_bias, experts, shared, shared_gate)
 
 
-def _modules(checkpoint: Checkpoint, family: Family, layer: int) -> tuple[str, dict[str, dict[str, str]]]:
+def _check_expert_count(name: str, found: int, expected: int) -> None:
+    if found != expected:
+        raise ValueError(
+            f"{name} holds {found} experts, but config.json calls for {expected}; "
+            "check that it belongs to these weights"
+        )
+
+
+def _aliases(family: Family, prefix: str, module: str) -> tuple[str, ...]:
+    """transformers renames modules as it loads and saves them, and quantisers record the names in memory."""
+    layers, number, _ = prefix.removesuffix(".").rsplit(".", 2)
+    parent, dot, last = module.rpartition(".")
+    modules = [module]
+    if stack := next((names for names in family.stacks if module in names), None):
+        projections = PROJECTIONS[:2] if module == stack[0] else PROJECTIONS[2:]
+        modules += [f"experts.0.{projection}" for projection in projections]
+    elif last in family.projections:
+        modules.append(parent + dot + PROJECTIONS[family.projections.index(last)])
+    prefixes = [layers] if layers == LAYER_PREFIXES[0] else LAYER_PREFIXES  # a text model's never changes
+    names = map(".".join, itertools.product(prefixes, [number], family.blocks, modules))
+    return tuple(name for name in dict.fromkeys(names) if name != prefix + module)
+
+
+def _tensors_of_block(
+    checkpoint: Checkpoint, family: Family, layer: int
+) -> tuple[str, dict[str, dict[str, str]]]:
     """The block's prefix, and its tensors' full names by module and part."""
     layers, sparse_layers = set(), set()
     prefix = ""
@@ -102,13 +149,17 @@ def _modules(checkpoint: Checkpoint, family: Family, layer: int) -> tuple[str, d
             continue
         if rest.startswith(("experts.", *(f"{router}." for router in family.routers))):
             sparse_layers.add(number)
-        if number == layer:
-            prefix = name.removesuffix(rest)
-            module, _, part = rest.rpartition(".")
-            if in_stack := _IN_STACK.fullmatch(rest):
-                module, part = in_stack[1], in_stack[2] or "weight"
-                part = f"weight_{part}" if part in ("scale", "scale_inv") else part
-            modules[module][part] = name
+        if number != layer:
+            continue
+        if prefix not in ("", name.removesuffix(rest)):
+            raise ValueError(
+                f"{checkpoint.source} holds layer {layer} under two prefixes, {prefix}* and "
+                f"{name.removesuffix(rest)}*; remove one of the two"
+            )
+        prefix = name.removesuffix(rest)
+        module, part = _module_and_part(rest)
+        if (other := modules[module].setdefault(part, name)) != name:
+            raise ValueError(f"{other} and {name} are two names for one tensor; remove one of the two")
 
     if layer in sparse_layers:
         return prefix, dict(modules)
@@ -119,6 +170,14 @@ def _modules(checkpoint: Checkpoint, family: Family, layer: int) -> tuple[str, d
         )
     fault = "is a dense layer, with no experts" if layer in layers else "does not exist"
     raise ValueError(f"layer {layer} of {checkpoint.source} {fault}; pass one of {_spans(sparse_layers)}")
+
+
+def _module_and_part(name: str) -> tuple[str, str]:
+    if in_stack := _IN_STACK.fullmatch(name):
+        part = in_stack[2] or "weight"
+        return in_stack[1], f"weight_{part}" if part in ("scale", "scale_inv") else part
+    module, _, part = name.rpartition(".")
+    return module, part
 
 
 def _spans(numbers: set[int]) -> str:

@@ -8,7 +8,7 @@ import functools
 import gc
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -19,9 +19,9 @@ import numpy as np
 from huggingface_hub.utils import tqdm
 from jax import Array, lax
 
-from tpu_moe.checkpoints.formats import Decoder, HostMatrix, decode
 from tpu_moe.checkpoints.linear import FLOATS, Linear, Parts
 from tpu_moe.checkpoints.modules import Expert
+from tpu_moe.checkpoints.schemes import HostMatrix, Scheme, decode
 from tpu_moe.experts import Experts
 from tpu_moe.projection import Matrix
 from tpu_moe.pytree import updated
@@ -31,7 +31,7 @@ from tpu_moe_kernels.operands import Activation
 EVERYTHING = slice(None)
 PROGRESS_DELAY_SECONDS = 1.0
 PIECES = 8  # more would save memory, but on a CPU each costs a pass over all the 4-bit values
-SMALL_STACK = 2**22  # values; so few are not worth splitting
+SMALL_STACK = 2**22  # a stack with fewer values than this is read in one piece
 STRIP = 64  # a transpose in strips this wide stays in the cache
 
 HostProjection = tuple[HostMatrix, np.ndarray | None]
@@ -39,7 +39,7 @@ HostProjection = tuple[HostMatrix, np.ndarray | None]
 
 @dataclass(frozen=True)
 class Reader:
-    decoder: Decoder
+    schemes: Mapping[str, Scheme]  # by the name of the `Linear`
     activation: str | Activation
     dtype: np.dtype | None  # for the experts' float weights
     title: str
@@ -53,8 +53,8 @@ class Reader:
 
         def read(some: Sequence[Expert]) -> Experts:
             (gate, gate_bias), (up, up_bias), (down, down_bias) = (
-                self._stack(linears, model, *cut, bar)
-                for linears, model, cut in zip(zip(*some, strict=True), first, cuts, strict=True)
+                self._stack(linears, like, *cut, bar)
+                for linears, like, cut in zip(zip(*some, strict=True), first, cuts, strict=True)
             )
             biases = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
             plain = Experts(gate, up, down, **biases, activation=self.activation)
@@ -72,7 +72,7 @@ class Reader:
         return whole
 
     def column_block(self, expert: Expert) -> int | None:
-        """What a cut of the intermediate width must start at a multiple of; None if it cannot be cut."""
+        """The step at which the intermediate width can be cut between scale blocks; None under act-order."""
         gate, up, down = (self._host(linear)[0] for linear in expert)
         if isinstance(down, Quantized) and down.group_index is not None:
             return None
@@ -86,32 +86,34 @@ class Reader:
         return all(_form(self._host(a)) == _form(self._host(b)) for a, b in zip(first, second, strict=True))
 
     def floats(self, linear: Linear) -> tuple[Array, Array | None]:
-        """A small map, such as a router. The few releases that quantise it get float32, which is exact."""
+        """A router or a gate, and its bias. A quantised one is decoded to float32."""
         matrix, bias = jax.tree.map(jnp.array, self._host(linear))
-        return matrix.dequantize() if isinstance(matrix, Quantized) else matrix, bias
+        matrix = matrix.dequantize() if isinstance(matrix, Quantized) else matrix
+        _check_router_values(linear, np.isfinite(np.asarray(matrix)))
+        return matrix, None if bias is None else _checked_bias(linear, bias)
 
     @staticmethod
     def bias(linear: Linear) -> Array:
-        return jnp.array(Parts(linear).take("bias", FLOATS, (linear.outputs,)))
+        return _checked_bias(linear, jnp.array(Parts(linear).take("bias", FLOATS, (linear.outputs,))))
 
     def _host(self, linear: Linear, rows: slice = EVERYTHING, columns: slice = EVERYTHING) -> HostProjection:
-        matrix, bias = decode(linear, self.decoder)
+        matrix, bias = decode(linear, self.schemes[linear.name])
         if (half := linear.columns) is not None:
             matrix = matrix.take_columns(half) if isinstance(matrix, Quantized) else matrix[:, half]
             bias = None if bias is None else bias[half]
         return _cut(matrix, rows, columns), None if bias is None else bias[columns]
 
     def _stack(
-        self, linears: Sequence[Linear], model: Linear, rows: slice, columns: slice, bar: Any
+        self, linears: Sequence[Linear], first: Linear, rows: slice, columns: slice, bar: Any
     ) -> tuple[Matrix, Array | None]:
-        form = _form(self._host(model, rows, columns))
+        form = _form(self._host(first, rows, columns))
         stacks = [np.empty((len(linears), *shape), dtype) for shape, dtype in form[1]]
 
         def fill(expert: int) -> None:
             projection = self._host(linears[expert], rows, columns)
             if _form(projection) != form:
                 raise ValueError(
-                    f"{linears[expert].name} differs from {model.name} in dtype, quantisation or bias; "
+                    f"{linears[expert].name} differs from {first.name} in dtype, quantisation or bias; "
                     "load a release whose experts are all stored alike"
                 )
             for stack, array in zip(stacks, jax.tree.leaves(projection), strict=True):
@@ -136,15 +138,28 @@ def _insert(whole: Experts, piece: Experts, start: int) -> Experts:
     return jax.tree.map(lambda a, part: lax.dynamic_update_slice_in_dim(a, part, start, 0), whole, piece)
 
 
+def _checked_bias(linear: Linear, bias: Array) -> Array:
+    values = np.asarray(bias)
+    _check_router_values(linear, np.isfinite(values) | (values == -np.inf))  # -inf masks an expert
+    return bias
+
+
+def _check_router_values(linear: Linear, is_sound: np.ndarray) -> None:
+    """A top-k or a sigmoid would turn a broken value into an ordinary output."""
+    if not is_sound.all():
+        raise ValueError(f"{linear.name} holds NaN or infinity; load a checkpoint whose router is intact")
+
+
 def _fetch(experts: Sequence[Expert]) -> None:
     """Downloads and checks every shard first, so that a bad one stops the load before it is long."""
     for expert in experts:
         for linear in expert:
-            for name in linear.parts.values():
-                linear.checkpoint.tensor(name)
+            for part in linear.parts:
+                linear.tensor(part)
 
 
 def _form(projection: HostProjection) -> tuple[Any, list[tuple[tuple[int, ...], np.dtype]]]:
+    """The tree structure, shapes and dtypes, in which stacked projections must agree."""
     arrays, structure = jax.tree.flatten(projection)
     return structure, [(array.shape, array.dtype) for array in arrays]
 
@@ -163,7 +178,7 @@ def _cut(matrix: HostMatrix, *cuts: slice) -> HostMatrix:
 
 
 def _copy(target: np.ndarray, source: np.ndarray) -> None:
-    # NumPy copies its own integers fastest, and lets other threads run meanwhile.
+    # As unsigned integers, since NumPy copies those faster than ml_dtypes' types, and without the GIL.
     target, source = (array.view(f"u{array.itemsize}") for array in (target, np.asarray(source)))
     if source.ndim == 2 and source.strides[0] < source.strides[1]:
         for first in range(0, source.shape[1], STRIP):

@@ -1,5 +1,7 @@
 """`load_moe_block(parallel=)` gives the block of one device, and reads a shard at a time."""
 
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -27,6 +29,24 @@ def test_sizes_that_the_mesh_does_not_divide(tmp_path, form):
     assert all(len(array.devices()) == 4 for array in jax.tree.leaves(block))
     run = jax.jit(lambda block: block(x))
     assert relative_error(run(block), run(tpu_moe.load_moe_block(tmp_path, 0))) < 1e-5
+
+
+@pytest.mark.parametrize("tensor_shards", [1, 2])
+def test_each_projection_in_groups_of_its_own(tmp_path, tensor_shards):
+    sizes, unpacked = {"gate": 16, "up": 48, "down": 40}, []
+    groups = itertools.cycle(sizes.values())
+
+    def linear(rng, outputs, inputs):
+        parts, floats = tiny.packed_int4(rng, outputs, inputs, next(groups))
+        unpacked.append({"weight": floats})
+        return parts
+
+    settings = tiny.compressed(*(tiny.int4_group(size, f"re:.*{name}_proj") for name, size in sizes.items()))
+    config = tiny.CONFIG | {"moe_intermediate_size": 96, "quantization_config": settings}
+    tiny.save(tmp_path, tiny.layer(0, linear, intermediate=96), config)
+    block, x = tpu_moe.load_moe_block(tmp_path, 0, parallel=on_mesh(2, tensor_shards)), tiny.tokens()
+    expected = tiny.expected_output(tiny.layer(0, lambda *_: unpacked.pop(0), intermediate=96), x)
+    assert relative_error(jax.jit(lambda block: block(x))(block), expected) < 1e-5
 
 
 def test_a_host_opens_only_the_files_of_its_own_experts(tmp_path, monkeypatch):

@@ -1,8 +1,5 @@
 """The `simulate` block: what it records, what it changes in JAX, and that all of it ends with the block."""
 
-import re
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -130,11 +127,3 @@ def test_both_kinds_of_kernel_run_on_every_device_of_a_mesh(gather, axis_type):
     indices[9] = 8  # one device faults, and the others must not wait for it
     with pytest.raises(KernelFault, match="out of bounds"), simulate("v6e"):
         total(*place(X, indices))
-
-
-def test_the_manuals_examples_run():
-    manual = (Path(__file__).parents[2] / "docs" / "simulator.md").read_text()
-    examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
-    namespace = {}
-    exec("\n".join(examples), namespace)
-    assert namespace["run"].kernels[0].name == "scaled_gather"

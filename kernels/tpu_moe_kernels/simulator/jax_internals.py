@@ -3,11 +3,12 @@
 import contextlib
 import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import jax
-from jax._src import api, callback, config, dispatch, source_info_util
-from jax._src.interpreters import mlir
+from jax._src import callback, config, dispatch, source_info_util
+from jax._src.interpreters import mlir, pxla
 from jax._src.lax.lax import empty_p
 from jax._src.pallas.mosaic import pipeline
 from jax._src.pallas.mpmd import mpmd_map_p
@@ -18,6 +19,8 @@ from jax.extend.core import JaxprEqn, Primitive
 from tpu_moe_kernels.simulator.errors import UnsupportedKernelError
 
 __all__ = ["AbstractRef", "TransformedRef", "empty_p", "mpmd_map_p", "pallas_call_p"]
+
+Attachment = TypeVar("Attachment")
 
 _BEFORE_0_11 = jax.__version_info__ < (0, 11)
 
@@ -56,30 +59,41 @@ def lower_to_host_call(ctx: Any, function: Callable[..., Any], operands: Sequenc
     return results
 
 
-@contextlib.contextmanager
-def synchronous_calls() -> Iterator[None]:
-    """Makes this thread's compiled calls that hold a callback return only once they have finished.
+def attach_to_program(ctx: Any, kind: type[Attachment]) -> Attachment:
+    """The one `kind()` of the program that is being lowered. Its executable keeps it."""
+    if (attachment := _find(kind, ctx.module_context.keepalives)) is None:
+        ctx.module_context.add_keepalive(attachment := kind())
+    return attachment
 
-    Nothing public waits for a call whose results were dropped: `jax.effects_barrier` knows only the
-    latest call that went through Python, and CPU devices do not finish calls in order.
+
+def wrap_calls(kind: type[Attachment], around: Callable[[Attachment], AbstractContextManager[None]]) -> None:
+    """Runs each call of a program with such an attachment to its end, inside `around(attachment)`.
+
+    The caller's thread enters `around`, also for a cached or ahead-of-time call: JAX dispatches from C++
+    only what it finds to be its own `ExecuteReplicated`.
     """
-    outer_hook = api._post_hook_state.value
-    tokens = vars(dispatch.runtime_tokens)
-    is_nested = "set_output_runtime_token" in tokens
+    build_jax_call = pxla.UnloadedMeshExecutable.build_unsafe_call
 
-    def after_cached_call(function: Any, args: Any, kwargs: Any, results: Any) -> None:
-        jax.block_until_ready(results)
-        if outer_hook is not None:
-            outer_hook(function, args, kwargs, results)
+    def build_call(executable: Any) -> Callable[..., Any]:
+        jax_call = build_jax_call(executable)
+        if (attachment := _find(kind, executable.keepalive)) is None:
+            return jax_call
 
-    previous = api._post_hook_state.swap_local(after_cached_call)
-    tokens["set_output_runtime_token"] = lambda device, token: token.block_until_ready()
-    try:
-        yield
-    finally:
-        api._post_hook_state.set_local(previous)
-        if not is_nested:
-            del tokens["set_output_runtime_token"]
+        def call(*arguments: Any) -> Any:
+            with around(attachment):
+                results = jax_call(*arguments)
+                # The results are not enough to wait for: a program that only updates a ref has none.
+                for device in executable.xla_executable.local_devices():
+                    dispatch.runtime_tokens.output_runtime_tokens[device].block_until_ready()
+            return results
+
+        return call
+
+    pxla.UnloadedMeshExecutable.build_unsafe_call = build_call  # type: ignore[method-assign, assignment]
+
+
+def _find(kind: type[Attachment], candidates: Sequence[Any]) -> Attachment | None:
+    return next((candidate for candidate in candidates if isinstance(candidate, kind)), None)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,10 +32,50 @@ class Simulation:
     _errors: list[Exception] = field(default_factory=list, repr=False)
 
 
-_chip = jax.make_user_context(None)
+class _Caller:
+    """Tells the kernels of one compiled program, which run on XLA's threads, who is calling it.
 
-# Kernels run on XLA's threads, from executables that outlive a block, so they find the open blocks here.
-_open_blocks: list[Simulation] = []
+    Threads and blocks share a compiled program, so its calls take turns.
+    """
+
+    def __init__(self) -> None:
+        self._turn = threading.Lock()
+        self.blocks: list[Simulation] = []  # those around the call, outermost first
+        self.errors: list[Exception] = []
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        with _lock:
+            # An asyncio task inherits its creator's blocks, and may outlive them.
+            blocks = [block for block in _entered_blocks.get() if block in _open_blocks]
+        errors = blocks[-1]._errors if blocks else []
+        with self._turn:
+            self.blocks, self.errors = blocks, errors
+            yield
+        if errors and not blocks:
+            raise errors[0]
+
+
+class _ThreadSettings(threading.local):
+    """Undoes each block's JAX settings last first, though generators and tasks may end in any order."""
+
+    def __init__(self) -> None:
+        self.stack: list[tuple[Simulation, contextlib.ExitStack]] = []
+
+    def apply(self, block: Simulation) -> None:
+        self.stack.append((block, undo := contextlib.ExitStack()))
+        undo.enter_context(_chip(block.chip))
+        undo.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+
+    def undo_ended(self) -> None:
+        while self.stack and self.stack[-1][0] not in _open_blocks:
+            self.stack.pop()[1].close()
+
+
+_chip = jax.make_user_context(None)
+_settings = _ThreadSettings()
+_entered_blocks: ContextVar[tuple[Simulation, ...]] = ContextVar("entered_blocks", default=())
+_open_blocks: set[Simulation] = set()  # of all threads
 _lock = threading.Lock()
 
 
@@ -51,19 +92,21 @@ def simulate(chip: str, *, allow_rewrites: bool = False) -> Iterator[Simulation]
     `allow_rewrites` lets kernels write an element of HBM more than once, and read their own writes.
     """
     simulation = Simulation(find_chip(chip, SPARSE_CORE_CHIPS), allow_rewrites)
-    _wrap_lowerings()
-    cpu = jax.local_devices(backend="cpu")[0]
     with _lock:
-        _open_blocks.append(simulation)
+        _install_hooks()
+        _open_blocks.add(simulation)
         jax_internals.tpu_info_registry["cpu"] = _simulated_tpu_info
+    _entered_blocks.set((*_entered_blocks.get(), simulation))
     try:
-        with _chip(simulation.chip), jax.default_device(cpu), jax_internals.synchronous_calls():
-            yield simulation
+        _settings.apply(simulation)
+        yield simulation
     finally:
+        _entered_blocks.set(tuple(block for block in _entered_blocks.get() if block is not simulation))
         with _lock:
             _open_blocks.remove(simulation)
             if not _open_blocks:
                 del jax_internals.tpu_info_registry["cpu"]
+        _settings.undo_ended()
         # This replaces any error of the block's own, which the faulty kernel's NaN may have caused.
         if simulation._errors:
             raise simulation._errors[0]
@@ -76,7 +119,8 @@ def _simulated_tpu_info() -> Any:
 
 
 @functools.cache
-def _wrap_lowerings() -> None:
+def _install_hooks() -> None:
+    jax_internals.wrap_calls(_Caller, _Caller.calling)
     for primitive, rule in (
         (jax_internals.mpmd_map_p, _lower_kernel),
         (jax_internals.pallas_call_p, _lower_to_interpreter),
@@ -111,17 +155,15 @@ def _lower_kernel(jax_rule: Callable[..., Any], ctx: Any, *operands: Any, **para
         return _lower_to_interpreter(jax_rule, ctx, *operands, **params)
     program, out_avals = translate(kernel), ctx.avals_out
     check_sparse_core_kernel(kernel)
+    caller = jax_internals.attach_to_program(ctx, _Caller)
 
     def run_on_host(*arrays: np.ndarray) -> tuple[np.ndarray, ...]:
-        with _lock:
-            blocks = list(_open_blocks)
+        blocks, errors = caller.blocks, caller.errors
         try:
             outputs, run = launch(kernel, program, arrays, bool(blocks) and blocks[-1].allow_rewrites)
         except Exception as error:
-            if not blocks:
-                raise
             # Raising here would leave the other devices of a mesh waiting in their next collective.
-            blocks[-1]._errors.append(error)
+            errors.append(error)
             return tuple(unwritten(aval.shape, aval.dtype) for aval in out_avals)
         for block in blocks:
             block.kernels.append(run)

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 import tpu_moe
 from tpu_moe import Experts, Routing
-from tpu_moe.benchmarking import Workload
+from tpu_moe.cli.benchmarking import Workload
 from tpu_moe.quantization import DEFAULT_BLOCK_SHAPES
 from tpu_moe.reference import TOLERANCES, relative_error
 from tpu_moe.shapes import LayerShape

@@ -18,7 +18,7 @@ from jax import Array
 
 import tpu_moe
 from benchmarks.hopper.cases import CONFIGS, for_each_series, gpu_to_itself, save
-from tpu_moe.benchmarking import Chain, Workload
+from tpu_moe.cli.benchmarking import Chain, Workload
 from tpu_moe.shapes import LayerShape
 
 CASES = {

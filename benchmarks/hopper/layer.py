@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks.hopper.cases import MAIN, RESULTS, WEIGHTS, WIDE, Series, for_each_series, gpu_to_itself, save
 from tpu_moe import reference
-from tpu_moe.benchmarking import H100, Chain
+from tpu_moe.cli.benchmarking import H100, Chain
 
 
 def measure(series: Series) -> list[dict[str, Any]]:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from benchmarks.hopper.cases import MAIN, Series, calls_in_chain, for_each_series, gpu_to_itself, save
-from tpu_moe.benchmarking import RUNS
+from tpu_moe.cli.benchmarking import RUNS
 
 TILE_FIELDS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
 TILES = {  # for up to so many rows an expert

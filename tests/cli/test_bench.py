@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tpu_moe import benchmarking, cli
-from tpu_moe.cli import chips
+from tpu_moe import cli
+from tpu_moe.cli import benchmarking, chips
 
 
 @pytest.fixture

@@ -54,8 +54,8 @@ def test_a_filter_that_matches_nothing_is_an_error(capsys):
 
 
 def test_accelerators_get_their_own_kernels():
-    assert list(map(str, check._targets("tpu", []))) == ["xla", "tpu v1", "tpu v2"]
-    assert list(map(str, check._targets("hopper", []))) == ["xla", "hopper"]
+    assert list(map(str, check._kernel_sets("tpu", []))) == ["xla", "tpu v1", "tpu v2"]
+    assert list(map(str, check._kernel_sets("hopper", []))) == ["xla", "hopper"]
     assert {case.method for case in cases.all_cases(long_batch=True)} <= Backend.__abstractmethods__
 
 

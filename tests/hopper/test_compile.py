@@ -10,7 +10,7 @@ from jax import ShapeDtypeStruct
 from jax.experimental import topologies
 
 import tpu_moe
-from tpu_moe.benchmarking import Workload
+from tpu_moe.cli.benchmarking import Workload
 from tpu_moe.shapes import LayerShape
 
 CONFIGS = Path(__file__).parents[2] / "configs"

@@ -14,9 +14,9 @@ from pathlib import Path
 import jax
 
 from tpu_moe import backends, reference
-from tpu_moe.benchmarking import Chain, Workload
 from tpu_moe.cli import chips, workload
-from tpu_moe.cli.targets import Target, targets_of
+from tpu_moe.cli.benchmarking import Chain, Workload
+from tpu_moe.cli.kernel_sets import KernelSet, kernel_sets_of
 
 STANDARD_OUTPUT = Path("-")
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf")
@@ -50,9 +50,9 @@ def run(args: argparse.Namespace) -> int:
     _check_outputs(args.json, args.plot)
     _check_fit(layer, device)
     names = [backends.choose(name, ("gmm",), layer.dtype, ()).backend.name for name in args.backend or [None]]
-    targets = [target for name in dict.fromkeys(names) for target in targets_of(name)]
+    kernel_sets = [kernels for name in dict.fromkeys(names) for kernels in kernel_sets_of(name)]
     results = list(
-        _measure(layer, targets, sorted(set(args.tokens)), chips.by_device_kind(device.device_kind))
+        _measure(layer, kernel_sets, sorted(set(args.tokens)), chips.by_device_kind(device.device_kind))
     )
 
     title = f"{workload.describe(layer)}\n{device.device_kind}, JAX {jax.__version__}"
@@ -89,27 +89,27 @@ def _check_fit(layer: Workload, device: jax.Device) -> None:
 
 
 def _measure(
-    layer: Workload, targets: list[Target], counts: list[int], chip: chips.Chip | None
+    layer: Workload, kernel_sets: list[KernelSet], counts: list[int], chip: chips.Chip | None
 ) -> Iterator[Result]:
     print("Making the weights", file=sys.stderr, flush=True)
     experts = jax.jit(layer.random_experts)()
     expected, done = layer.last_row_reference(experts)(), 0
-    for target in targets:
-        with target.active():
-            experts = experts.pack(target.backend)
+    for kernels in kernel_sets:
+        with kernels.active():
+            experts = experts.pack(kernels.backend)
             for tokens in counts:
                 done += 1
                 print(
-                    f"[{done}/{len(targets) * len(counts)}] {target}, {tokens} tokens",
+                    f"[{done}/{len(kernel_sets) * len(counts)}] {kernels}, {tokens} tokens",
                     file=sys.stderr,
                     flush=True,
                 )
                 x, logits = layer.random_inputs(tokens)
-                call = functools.partial(layer.layer, backend=target.backend)
+                call = functools.partial(layer.layer, backend=kernels.backend)
                 seconds, y = Chain(call, (x, experts), logits).measure((x, experts), logits)
                 floor = 1e6 * layer.floor_seconds(tokens, experts.nbytes, chip.ceilings) if chip else None
                 yield Result(
-                    str(target), tokens, 1e6 * seconds, floor, reference.relative_error(y[-1], expected)
+                    str(kernels), tokens, 1e6 * seconds, floor, reference.relative_error(y[-1], expected)
                 )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tpu_moe import backends, reference
 from tpu_moe.cli.cases import Case, Inputs, all_cases
-from tpu_moe.cli.targets import Target, targets_of
+from tpu_moe.cli.kernel_sets import KernelSet, kernel_sets_of
 
 SIMULATED_CHIPS = ("v5p", "v6e", "v7x")
 ROW_ALLOWANCE = 4  # one row may be this many times worse than the whole
@@ -29,14 +29,14 @@ def run(args: argparse.Namespace) -> int:
     native = backends.choose(None, (), "bfloat16", ())
     print(f"JAX {jax.__version__}. Back end: {native.backend.name}, since {native.reason}")
     passed = failed = 0
-    for target in _targets(native.backend.name, args.simulate):
-        for case in all_cases(long_batch=target.simulated_chip is None):
-            label = f"{target!s:17} {case.name:29} {case.dtype:9}"
-            is_repeat = target.version == "v1" and not case.has_versions
+    for kernels in _kernel_sets(native.backend.name, args.simulate):
+        for case in all_cases(long_batch=kernels.simulated_chip is None):
+            label = f"{kernels!s:17} {case.name:29} {case.dtype:9}"
+            is_repeat = kernels.version == "v1" and not case.has_versions
             if is_repeat or " ".join(args.only.split()) not in " ".join(label.split()):
                 continue
             print(label, end=" ", flush=True)  # first, so that a kernel that hangs is named
-            is_right, verdict = _judge(target, case)
+            is_right, verdict = _judge(kernels, case)
             print(verdict)
             passed, failed = passed + (is_right is True), failed + (is_right is False)
     if not passed + failed:
@@ -47,21 +47,23 @@ def run(args: argparse.Namespace) -> int:
     return int(failed > 0)
 
 
-def _targets(native: str, simulated_chips: list[str]) -> list[Target]:
-    targets = [target for backend in dict.fromkeys(["xla", native]) for target in targets_of(backend)]
+def _kernel_sets(native: str, simulated_chips: list[str]) -> list[KernelSet]:
+    kernel_sets = [
+        kernels for backend in dict.fromkeys(["xla", native]) for kernels in kernel_sets_of(backend)
+    ]
     if jax.default_backend() == "cpu":
-        targets += [target for chip in simulated_chips for target in targets_of("tpu", chip)]
-    return targets
+        kernel_sets += [kernels for chip in simulated_chips for kernels in kernel_sets_of("tpu", chip)]
+    return kernel_sets
 
 
-def _judge(target: Target, case: Case) -> tuple[bool | None, str]:
+def _judge(kernels: KernelSet, case: Case) -> tuple[bool | None, str]:
     """Whether the result is right, or None if the back end has no such kernel, and what to print."""
     try:
-        with target.active():
-            backend = backends.choose(target.backend, (), case.dtype, ()).backend
+        with kernels.active():
+            backend = backends.choose(kernels.backend, (), case.dtype, ()).backend
             if refusal := backend.refusal(case.method, case.dtype):
                 return None, f"no kernel: {refusal}"
-            error = _error(*case.run(Inputs(target.backend, case.dtype, np.random.default_rng(0))))
+            error = _error(*case.run(Inputs(kernels.backend, case.dtype, np.random.default_rng(0))))
     except Exception as failure:  # the other kernels still deserve their verdict
         return False, f"FAILED with {type(failure).__name__}: {failure}"
     limit = reference.TOLERANCES[case.dtype] if case.tolerance is None else case.tolerance

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 import tpu_moe
 from tpu_moe.backends import Explanation
-from tpu_moe.benchmarking import Workload
 from tpu_moe.cli import chips, workload
+from tpu_moe.cli.benchmarking import Workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

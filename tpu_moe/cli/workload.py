@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 
-from tpu_moe.benchmarking import Workload
+from tpu_moe.cli.benchmarking import Workload
 from tpu_moe.quantization import DEFAULT_BLOCK_SHAPES
 from tpu_moe.shapes import LayerShape
 

@@ -9,7 +9,7 @@ from tpu_moe import backends
 
 
 @dataclass(frozen=True)
-class Target:
+class KernelSet:
     backend: str
     version: str | None = None
     simulated_chip: str | None = None
@@ -28,7 +28,7 @@ class Target:
             yield
 
 
-def targets_of(backend: str, simulated_chip: str | None = None) -> list[Target]:
+def kernel_sets_of(backend: str, simulated_chip: str | None = None) -> list[KernelSet]:
     """One for each version of the back end's kernels."""
     versions = backends.VERSIONS if backend == "tpu" else [None]
-    return [Target(backend, version, simulated_chip) for version in versions]
+    return [KernelSet(backend, version, simulated_chip) for version in versions]

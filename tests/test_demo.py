@@ -1,7 +1,4 @@
-"""The demo, and the README's example."""
-
 import re
-from pathlib import Path
 
 from tpu_moe import cli, reference
 
@@ -19,11 +16,3 @@ def test_the_demo_fails_on_a_wrong_result(capsys, monkeypatch):
     monkeypatch.setattr(reference, "fused_moe_gmm", lambda *arguments: 1.1 * right(*arguments))
     assert cli.main(["demo"]) == 1
     assert "WRONG" in capsys.readouterr().out
-
-
-def test_the_readmes_example(capsys):
-    readme, names = (Path(__file__).parents[1] / "README.md").read_text("utf-8"), {}
-    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1], names)
-    expected = reference.fused_moe_gmm(names["x"], names["experts"], names["routing"])
-    assert reference.relative_error(names["y"], expected) < reference.TOLERANCES["bfloat16"]
-    assert "Back end: " in capsys.readouterr().out

@@ -18,7 +18,7 @@ from tpu_moe.reference import relative_error
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     workload.add_arguments(parser)
-    parser.add_argument("--tokens", type=workload.positive, nargs="+", default=[1, 64, 512])
+    parser.add_argument("--tokens", type=workload.token_count, nargs="+", default=[1, 64, 512])
     args = parser.parse_args()
     layer = workload.from_arguments(args)
     options = {"activation_dtype": layer.activation_dtype}

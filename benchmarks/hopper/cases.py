@@ -1,7 +1,9 @@
 """The cases that the Hopper benchmarks time, and what those benchmarks share."""
 
+import argparse
 import contextlib
 import fcntl
+import functools
 import importlib.metadata
 import json
 import multiprocessing
@@ -15,6 +17,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from tpu_moe.cli import outputs
 from tpu_moe.cli.benchmarking import Workload
 from tpu_moe.shapes import LayerShape
 
@@ -85,7 +88,7 @@ def calls_in_chain(tokens: int) -> int:
 @contextlib.contextmanager
 def gpu_to_itself() -> Iterator[None]:
     """Series compile side by side, in processes of their own, and take turns to run."""
-    with open(Path(tempfile.gettempdir()) / "tpu_moe_benchmark.lock", "w") as lock:
+    with open(Path(tempfile.gettempdir()) / "tpu_moe_benchmark.lock", "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
@@ -97,9 +100,18 @@ def for_each_series(measure: Callable[[Any], list[dict[str, Any]]], series: Sequ
             yield from results
 
 
+def results_file(text: str) -> Path:
+    """The type of `--json`, which refuses a file that `save` must not or cannot write."""
+    try:
+        outputs.check("it", Path(text), functools.partial(outputs.is_report, ("card", "results")))
+    except (ValueError, OSError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    return Path(text)
+
+
 def save(path: Path | None, results: list[dict[str, Any]], packages: Sequence[str] = ("jax",)) -> None:
     if path is not None:
         card = subprocess.check_output(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], text=True)
         header = {"card": card.strip()} | {name: importlib.metadata.version(name) for name in packages}
         rows = ",\n".join(f"  {json.dumps(result)}" for result in results)
-        path.write_text(f'{json.dumps(header)[:-1]}, "results": [\n{rows}\n]}}\n')
+        outputs.write(path, f'{json.dumps(header)[:-1]}, "results": [\n{rows}\n]}}\n'.encode())

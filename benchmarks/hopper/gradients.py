@@ -9,7 +9,6 @@ Memory is the compiled program's workspace, beyond its arguments and results.
 import argparse
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import tpu_moe
-from benchmarks.hopper.cases import CONFIGS, for_each_series, gpu_to_itself, save
+from benchmarks.hopper.cases import CONFIGS, for_each_series, gpu_to_itself, results_file, save
 from tpu_moe.cli.benchmarking import Chain, Workload
 from tpu_moe.shapes import LayerShape
 
@@ -80,7 +79,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--tokamax", action="store_true", help="time tokamax too")
-    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--json", type=results_file, help="also write the results here")
     args = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 

@@ -9,13 +9,22 @@ import argparse
 import csv
 import os
 import time
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from benchmarks.hopper.cases import MAIN, RESULTS, WEIGHTS, WIDE, Series, for_each_series, gpu_to_itself, save
+from benchmarks.hopper.cases import (
+    MAIN,
+    RESULTS,
+    WEIGHTS,
+    WIDE,
+    Series,
+    for_each_series,
+    gpu_to_itself,
+    results_file,
+    save,
+)
 from tpu_moe import reference
 from tpu_moe.cli.benchmarking import H100, Chain
 
@@ -63,7 +72,7 @@ def main() -> None:
     )
     parser.add_argument("--wide", action="store_true", help="time the cases that were not tuned for")
     parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=list(WEIGHTS))
-    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--json", type=results_file, help="also write the results here")
     args = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
@@ -85,9 +94,9 @@ def main() -> None:
             flush=True,
         )
         results.append(result)
-    save(args.json, results)
     if wrong := [result for result in results if not result["error"] <= result["tolerance"]]:
         raise SystemExit(f"These differ from the reference: {wrong}")
+    save(args.json, results)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -20,7 +19,7 @@ import numpy as np
 from jax import Array
 
 import tpu_moe
-from benchmarks.hopper.cases import calls_in_chain, gpu_to_itself, save
+from benchmarks.hopper.cases import calls_in_chain, gpu_to_itself, results_file, save
 from tpu_moe import reference
 from tpu_moe.cli.benchmarking import H100, Chain
 
@@ -136,7 +135,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--tokens", nargs="+", type=int, default=[16, 1024, 8192])
-    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--json", type=results_file, help="also write the results here")
     args = parser.parse_args()
 
     results = []

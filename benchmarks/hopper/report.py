@@ -3,6 +3,7 @@
 python -m benchmarks.hopper.report
 """
 
+import io
 import json
 import re
 import statistics
@@ -11,6 +12,7 @@ from typing import Any
 
 from benchmarks.hopper.cases import MODELS, RESULTS, TOKENS
 from benchmarks.hopper.layer import recorded_peers
+from tpu_moe.cli import outputs
 
 PAGE = RESULTS.parents[2] / "docs" / "hopper.md"
 CHART = PAGE.with_suffix(".svg")
@@ -178,9 +180,10 @@ def draw_chart() -> None:
     panels[0].legend(fontsize="small", frameon=False)
     # The same results then give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "", "svg.fonttype": "none"}):
-        figure.savefig(CHART, metadata={"Date": None, "Creator": None})
+        figure.savefig(chart := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    outputs.write(CHART, chart.getvalue())
 
 
 if __name__ == "__main__":
-    PAGE.write_text(with_tables(PAGE.read_text()))
+    outputs.write(PAGE, with_tables(PAGE.read_text("utf-8")).encode())
     draw_chart()

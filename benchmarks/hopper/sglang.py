@@ -11,12 +11,19 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from benchmarks.hopper.cases import MAIN, Series, calls_in_chain, for_each_series, gpu_to_itself, save
+from benchmarks.hopper.cases import (
+    MAIN,
+    Series,
+    calls_in_chain,
+    for_each_series,
+    gpu_to_itself,
+    results_file,
+    save,
+)
 from tpu_moe.cli.benchmarking import RUNS
 
 TILE_FIELDS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
@@ -154,7 +161,7 @@ def main() -> None:
     parser.add_argument(
         "--weights", nargs="+", choices=["bf16", "fp8", "int4"], default=["bf16", "fp8", "int4"]
     )
-    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument("--json", type=results_file, help="also write the results here")
     args = parser.parse_args()
 
     series = [s for s in MAIN if s.weights in args.weights]

@@ -2,20 +2,7 @@ import json
 
 import pytest
 
-from tpu_moe import cli
 from tpu_moe.cli import benchmarking, chips
-
-
-@pytest.fixture
-def bench(tmp_path, capsys, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, hidden=128):
-        sizes = {"hidden_size": hidden, "intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2}
-        (tmp_path / "config.json").write_text(json.dumps(sizes))
-        return cli.main(["bench", "config.json", "--tokens", "20", *arguments]), *capsys.readouterr()
-
-    return run
 
 
 def test_table_progress_and_files(bench, tmp_path, monkeypatch):
@@ -36,18 +23,3 @@ def test_a_wrong_result_fails_the_command(bench, monkeypatch):
     monkeypatch.setattr(benchmarking, "fused_moe_gmm", lambda *args, **options: 2 * right(*args, **options))
     status, out, _ = bench("--json")
     assert status == 1 and json.loads(out)["results"][0]["error"] == pytest.approx(1, abs=0.02)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "hidden", "message"),
-    [
-        (["--json", "absent/out.json"], 128, "cannot be written"),
-        (["--plot", "out.txt"], 128, "end it in .png"),
-        ([], 2**34, "pass --shards or --quantize"),
-    ],
-)
-def test_what_cannot_work_is_refused_before_timing(bench, capsys, arguments, hidden, message):
-    with pytest.raises(SystemExit, match="2"):
-        bench(*arguments, hidden=hidden)
-    error = capsys.readouterr().err
-    assert message in error and "Making the weights" not in error

@@ -132,9 +132,14 @@ class Workload:
 
         return lax.map(one_expert, jax.random.split(jax.random.key(0), self.local_experts))
 
+    @staticmethod
+    def logit_sets(tokens: int) -> int:
+        """Few tokens reach few experts, so more routings take turns to keep those out of the cache."""
+        return 16 if tokens <= 16 else 2
+
     def random_logits(self, tokens: int) -> np.ndarray:
         """Several sets. In the first, the last token is the same for every count and visits expert 0."""
-        size = 16 if tokens <= 16 else 2, tokens, self.shape.num_experts
+        size = self.logit_sets(tokens), tokens, self.shape.num_experts
         logits = np.random.default_rng(tokens).gumbel(size=size).astype(np.float32)
         logits -= self.skew * np.log1p(np.arange(self.shape.num_experts, dtype=np.float32))
         logits[0, -1] = self._last_token[1]

@@ -9,14 +9,13 @@ import jax
 import jax.numpy as jnp
 
 import tpu_moe
-from tpu_moe.backends import Explanation
-from tpu_moe.cli import chips, workload
+from tpu_moe.cli import chips, memory, workload
 from tpu_moe.cli.benchmarking import Workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     workload.add_arguments(parser)
-    parser.add_argument("--tokens", type=workload.positive, default=1024, help="default: %(default)s")
+    parser.add_argument("--tokens", type=workload.token_count, default=1024, help="default: %(default)s")
     parser.add_argument("--chip", type=str.lower, choices=chips.NAMES, help="default: this device")
 
 
@@ -31,30 +30,22 @@ def run(args: argparse.Namespace) -> int:
         explanation = tpu_moe.explain(x, experts, routing, activation_dtype=layer.activation_dtype)
     print(f"{tokens} tokens, {workload.describe(layer)}\n\n{explanation}\n")
 
-    memory = {"weights": experts.nbytes} | _activation_bytes(layer, tokens, explanation)
+    gathers_rows = any(
+        step.kernel.startswith(("ragged_gather_v", "xla_gather")) for step in explanation.steps
+    )
+    parts = {"weights": experts.nbytes} | memory.activation_bytes(layer, tokens, gathers_rows=gathers_rows)
     print("Memory, for the routed experts of one layer")
-    for name, count in memory.items():
-        print(f"  {name:22}{workload.size(count):>10}")
-    capacity = f" of {workload.size(chip.memory_bytes)}" if chip else ""
-    print(f"  {'together':22}{workload.size(sum(memory.values())):>10}{capacity}\n")
+    for name, count in parts.items():
+        print(f"  {name:22}{memory.size(count):>10}")
+    total, capacity = sum(parts.values()), ""
+    if chip:
+        verdict = ", so it does not fit" if total > chip.memory_bytes else ""
+        capacity = f" of {memory.size(chip.memory_bytes)}{verdict}"
+    print(f"  {'together':22}{memory.size(total):>10}{capacity}\n")
     print(
         _floor(layer, tokens, experts.nbytes, chip) if chip else "Floor: unknown for this device; pass --chip"
     )
     return 0
-
-
-def _activation_bytes(layer: Workload, tokens: int, explanation: Explanation) -> dict[str, int]:
-    """By calculation, before any padding. There is a row for each route, even on one shard."""
-    shape, itemsize = layer.shape, jnp.dtype(layer.dtype).itemsize
-    routes = tokens * shape.top_k
-    written = 4 if layer.dtype == jnp.float16 else itemsize  # float16 could overflow between the kernels
-    gathered, hidden = (itemsize, written) if layer.activation_dtype is None else (1, 1)
-    memory = {"input and output": 2 * tokens * shape.hidden * itemsize}
-    if any(step.kernel.startswith(("ragged_gather_v", "xla_gather")) for step in explanation.steps):
-        memory["gathered rows"] = routes * shape.hidden * gathered
-    memory["hidden rows"] = routes * shape.intermediate * hidden
-    memory["rows before the sum"] = routes * shape.hidden * written
-    return memory
 
 
 def _floor(layer: Workload, tokens: int, weight_bytes: int, chip: chips.Chip) -> str:

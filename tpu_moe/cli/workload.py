@@ -1,6 +1,8 @@
 """The options that `explain` and `bench` share: which layer, and in what formats."""
 
 import argparse
+import dataclasses
+import os
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -11,11 +13,22 @@ from tpu_moe.shapes import LayerShape
 
 GRANITE = LayerShape(hidden=1024, intermediate=512, num_experts=32, top_k=8)
 
+# Each limit is far above any released model's, and keeps a mistake from costing minutes or all the memory.
+MAX_SHAPE = LayerShape(hidden=2**18, intermediate=2**18, num_experts=2**20, top_k=2**12)
+MAX_TOKENS = 2**24
+MAX_CONFIG_BYTES = 2**26
+
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a count; pass a whole number, 1 or more")
     return int(text)
+
+
+def token_count(text: str) -> int:
+    if (count := positive(text)) > MAX_TOKENS:
+        raise argparse.ArgumentTypeError(f"{count} is over the limit of {MAX_TOKENS}; split the batch")
+    return count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def from_arguments(args: argparse.Namespace) -> Workload:
     shape = GRANITE if args.model is None else _read_shape(args.model)
+    for name, limit in dataclasses.asdict(MAX_SHAPE).items():
+        if (value := getattr(shape, name)) > limit:
+            raise ValueError(f"the config gives {name} = {value}, over the limit of {limit}; correct it")
     if shape.num_experts % args.shards:
         raise ValueError(f"--shards is {args.shards}; pass a divisor of the {shape.num_experts} experts")
     if shape.top_k > shape.num_experts:
@@ -53,17 +69,30 @@ def describe(workload: Workload) -> str:
     return ", ".join(parts)
 
 
-def size(count: float) -> str:
-    unit, scale = ("GB", 1e9) if count >= 1e9 else ("MB", 1e6) if count >= 1e6 else ("kB", 1e3)
-    return f"{count / scale:.1f} {unit}"
+def local_config(model: str | None) -> Path | None:
+    """The file that the argument `model` names; None for the default, or for an id on the Hub."""
+    if model is None:
+        return None
+    path = Path(os.path.expanduser(model))
+    if path.is_dir():
+        return path / "config.json"
+    return path if path.exists() or path.suffix == ".json" else None
 
 
 def _read_shape(model: str) -> LayerShape:
-    path = Path(model)
-    if path.is_dir():
-        return LayerShape.from_file(path / "config.json")
-    if path.exists() or path.suffix == ".json":
+    if (path := local_config(model)) is None:
+        return _shape_on_hub(model)
+    if path.stat().st_size > MAX_CONFIG_BYTES or not path.is_file():
+        raise ValueError(
+            f"{path} is no regular file of at most {MAX_CONFIG_BYTES >> 20} MiB; pass a model's config.json"
+        )
+    try:
         return LayerShape.from_file(path)
+    except RecursionError as error:
+        raise ValueError(f"{path} is nested too deeply to read; pass a model's config.json") from error
+
+
+def _shape_on_hub(model: str) -> LayerShape:
     try:
         from tpu_moe.checkpoints.files import Checkpoint
     except ModuleNotFoundError as error:

@@ -1,13 +1,13 @@
 """Granite 3.1 1B-A400M in plain JAX, generating text through `fused_moe_gmm` and `fused_add_rmsnorm`.
 
-pip install '.[checkpoints]' tokenizers
+pip install ".[checkpoints]" tokenizers
 python examples/granite.py "Why is the sky blue?" --quantize int8
 """
 
 import argparse
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -45,9 +45,20 @@ class Config:
     eos_token_id: int
 
 
-def download() -> Path:
-    files = ["config.json", "tokenizer.json", "model.safetensors"]
-    return Path(huggingface_hub.snapshot_download(MODEL, allow_patterns=files))
+def download(*files: str) -> Path:
+    """The model's folder, with these files in it; by default, those that `load` reads."""
+    patterns = list(files or ("config.json", "model.safetensors"))
+    return Path(huggingface_hub.snapshot_download(MODEL, allow_patterns=patterns))
+
+
+def load_tokenizer(file: Path) -> tuple[Callable[[str], Any], Callable[[int], str | None]]:
+    """A function that encodes text, and one that gives the text that each further token completes."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(file))
+    if tokenizers.__version__.startswith("0."):  # which an environment with transformers has
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
+        return tokenizer.encode, functools.partial(stream.step, tokenizer)
+    compiled = tokenizer.compile()
+    return compiled.encode, compiled.decode_stream(skip_special_tokens=True).step
 
 
 def load(folder: Path, dtype: DTypeLike, quantize: str | None = None) -> tuple[Config, Weights]:
@@ -158,12 +169,19 @@ def main(argv: list[str] | None = None) -> None:
     if args.tokens < 1:
         parser.error(f"--tokens is {args.tokens}; pass 1 or more")
 
-    folder = download()
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    config, weights = load(folder, args.dtype, args.quantize)
-    text = tokenizers.decoders.DecodeStream(skip_special_tokens=True)
-    for token in generate(config, weights, tokenizer.encode(CHAT.format(args.prompt)).ids, args.tokens):
-        print(text.step(tokenizer, token) or "", end="", flush=True)
+    # Whatever can fail without the weights comes before their download.
+    folder = download("config.json", "tokenizer.json")
+    encode, decode_next = load_tokenizer(folder / "tokenizer.json")
+    prompt = encode(CHAT.format(args.prompt)).ids
+    positions = json.loads((folder / "config.json").read_bytes())["max_position_embeddings"]
+    if len(prompt) + args.tokens > positions:
+        parser.error(
+            f"the prompt and --tokens need {len(prompt) + args.tokens} positions; use {positions} at most"
+        )
+
+    config, weights = load(download(), args.dtype, args.quantize)
+    for token in generate(config, weights, prompt, args.tokens):
+        print(decode_next(token) or "", end="", flush=True)
     print()
 
 

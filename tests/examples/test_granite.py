@@ -60,3 +60,12 @@ def test_quantised_experts_answer_from_the_command_line(granite, capsys, monkeyp
     granite.main([QUESTION, "--quantize", "int8", "--tokens", "10"])
     assert "Paris" in capsys.readouterr().out
     assert "int8" in seen
+
+
+def test_a_request_that_is_too_long_is_refused_before_the_weights_download(granite, capsys, monkeypatch):
+    download, requests = granite.download, []
+    monkeypatch.setattr(granite, "download", lambda *files: requests.append(files) or download(*files))
+    with pytest.raises(SystemExit, match="2"):
+        granite.main([QUESTION, "--tokens", "1000000000"])
+    assert "use 131072 at most" in capsys.readouterr().err
+    assert requests == [("config.json", "tokenizer.json")]

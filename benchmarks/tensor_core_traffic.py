@@ -23,10 +23,11 @@ from jax.experimental.pallas.ops.tpu.megablox.gmm import gmm as megablox_gmm
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
 from tpu_moe.shapes import LayerShape
-from tpu_moe_kernels.operands import Weight
+from tpu_moe_kernels.interface.operands import Epilogue
+from tpu_moe_kernels.interface.sizes import bits, round_up
+from tpu_moe_kernels.interface.weight import Weight
 from tpu_moe_kernels.simulator.chips import ALL_CHIPS, find_chip
-from tpu_moe_kernels.sizes import bits, round_up
-from tpu_moe_kernels.tensor_core.gmm import gmm, plan_gmm
+from tpu_moe_kernels.tpu.tensor_core.gmm import gmm, plan_gmm
 
 CONFIGS = Path(__file__).resolve().parents[1] / "configs"
 DTYPE = jnp.bfloat16
@@ -99,15 +100,8 @@ def compare(
     rhs = jax.ShapeDtypeStruct((groups, depth, parts * width), DTYPE)
     matrix = jax.ShapeDtypeStruct((groups, depth, width), DTYPE)
     weights = (Weight(values=matrix, depth=depth, width=width),) * parts  # type: ignore[arg-type]
-    plan = plan_gmm(
-        rows,
-        groups,
-        weights,
-        chip=find_chip(chip, ALL_CHIPS).info,
-        lhs_dtype=DTYPE,
-        out_dtype=DTYPE,
-        activation=jnp.multiply if parts == 2 else None,
-    )
+    epilogue = Epilogue(DTYPE, jnp.multiply if parts == 2 else None)
+    plan = plan_gmm(rows, groups, weights, epilogue, chip=find_chip(chip, ALL_CHIPS).info, lhs_dtype=DTYPE)
 
     def megablox(*tiling: int) -> Traffic:
         lhs = jax.ShapeDtypeStruct((round_up(rows, tiling[0]), depth), DTYPE)
@@ -120,7 +114,9 @@ def compare(
             int(np.count_nonzero(group_sizes)) * math.prod(rhs.shape[1:]) * itemsize,
             int(group_sizes.sum()) * (depth + width) * itemsize,
         ),
-        "ours": count(functools.partial(gmm, plan=plan), lhs, weights, group_sizes=group_sizes),
+        "ours": count(
+            functools.partial(gmm, epilogue=epilogue, plan=plan), lhs, weights, group_sizes=group_sizes
+        ),
         "megablox, default tiles": megablox(128, 128, 128),
         "megablox, our tiles": megablox(plan.tiles.rows, plan.tiles.depth, parts * plan.tiles.columns),
     }

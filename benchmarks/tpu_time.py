@@ -21,12 +21,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import tpu_moe
+from tpu_moe.layer.forward import forward
 from tpu_moe.reference import TOLERANCES
 from tpu_moe.shapes import LayerShape
-from tpu_moe_kernels import simulator, sparse_core
-from tpu_moe_kernels.backend import Backend
-from tpu_moe_kernels.operands import Weight
-from tpu_moe_kernels.tpu import TpuBackend
+from tpu_moe_kernels import simulator
+from tpu_moe_kernels.interface.backend import Backend
+from tpu_moe_kernels.tpu import TpuBackend, sparse_core
 from tpu_moe_kernels.xla import XlaBackend
 
 CONFIGS = Path(__file__).resolve().parents[1] / "configs"
@@ -63,18 +63,18 @@ def operations(shape: LayerShape, tokens: int, shards: int) -> dict[str, Operati
     def normal(*size: int) -> Array:
         return jax.random.normal(next(keys), size, DTYPE)
 
-    def weight(depth: int, width: int) -> Weight:
-        return Weight(values=normal(experts, depth, width) * depth**-0.5, depth=depth, width=width)
+    def weight(depth: int, width: int) -> Array:
+        return normal(experts, depth, width) * depth**-0.5
 
     x, rows = normal(tokens, hidden), normal(tokens * shape.top_k, hidden)
     routing = tpu_moe.route(normal(tokens, shape.num_experts), shape.top_k)
     routes = XlaBackend().sort_routes(routing.ids, experts, None)
     filled = routes.group_sizes.sum()
-    weights = weight(hidden, inner), weight(hidden, inner), weight(inner, hidden)
+    weights = tpu_moe.Experts(weight(hidden, inner), weight(hidden, inner), weight(inner, hidden))
     return {
         "gather": Operation(_gather, routes.token_of_row, (x, filled), specified_rows=int(filled)),
         "gather-reduce": Operation(_gather_reduce, routes.row_of_route, (rows, routing.weights)),
-        "layer": Operation(_layer, routing.ids, (x, routing.weights, *weights), has_matmuls=True),
+        "layer": Operation(_layer, routing.ids, (x, routing.weights, weights), has_matmuls=True),
     }
 
 
@@ -86,16 +86,9 @@ def _gather_reduce(backend: Backend, rows: Array, x: Array, weights: Array) -> A
     return backend.gather_reduce(x, rows, weights, DTYPE)
 
 
-def _swiglu(gate: Array, up: Array) -> Array:
-    return jax.nn.silu(gate) * up
-
-
-def _layer(
-    backend: Backend, ids: Array, x: Array, weights: Array, gate: Weight, up: Weight, down: Weight
-) -> Array:
-    routes = backend.sort_routes(ids, len(down.values), None)
-    hidden = backend.gather_gmm(x, (gate, up), routes, out_dtype=DTYPE, activation=_swiglu)
-    return backend.gmm_reduce(hidden, down, routes, weights, row_dtype=DTYPE, out_dtype=DTYPE)
+def _layer(backend: Backend, ids: Array, x: Array, weights: Array, experts: tpu_moe.Experts) -> Array:
+    arrays = x, experts, tpu_moe.Routing(ids, weights), None, None, None
+    return forward(backend, *arrays, fp8_activations=False, dtype=x.dtype, out_dtype=x.dtype)[0]
 
 
 def variants(device_kind: str, operation: Operation) -> Iterator[tuple[str, Backend, str]]:

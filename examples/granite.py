@@ -21,7 +21,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 import tpu_moe
-from tpu_moe.quantization import DEFAULT_BLOCK_SHAPES
+from tpu_moe.weights.quantized import DEFAULT_BLOCK_SHAPES
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CHAT = "<|start_of_role|>user<|end_of_role|>{}<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"

@@ -10,7 +10,7 @@ from jax.extend.core import jaxprs_in_params
 
 import tpu_moe
 from tpu_moe import reference
-from tpu_moe_kernels import hopper
+from tpu_moe_kernels.gpu import hopper
 
 CHIPS = ("v5p", "v6e", "v7x")
 VERSIONS = ("v1", "v2")

@@ -104,7 +104,7 @@ ERRORS = [
     (lambda: layer(weights=(UP, UP, DOWN)), r"experts is a tuple; pass tpu_moe.Experts"),
     (lambda: layer(weights=stack()), r"experts is a stack of 1 layers; pick one with experts.layer"),
     (lambda: layer(weights=jax.tree.map(lambda a: a[0], experts())), r"experts is .*\[8, 4\].*same \[E\]"),
-    (lambda: layer(shared=cast(experts(), "float16", "output")), r"shared's down is float16\); cast them"),
+    (lambda: layer(shared=cast(experts(), "float16", "down")), r"shared's down is float16\); cast them"),
     (lambda: layer(weights=cast(act_order(), "float32")), r"values that were cast to float32; .*astype"),
     (lambda: layer(ids=IDS[:4]), r"routing.ids has shape \(4, 2\); .*\(5, 2\)"),
     (lambda: layer(ids=ones(5, 2)), r"routing.ids has dtype float32; pass integers"),
@@ -158,10 +158,10 @@ def test_the_error_names_the_argument_and_the_fix(call, message):
 
 
 @pytest.mark.versions
-def test_an_explicitly_sharded_input_asks_for_parallel():
+def test_explicitly_sharded_experts_ask_for_parallel():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("data",), axis_types=(jax.sharding.AxisType.Explicit,))
-    with jax.set_mesh(mesh), pytest.raises(ValueError, match=r"x is sharded as .*data.*pass parallel="):
-        layer(x=jax.device_put(X[:4], jax.P("data")), ids=IDS[:4])
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match=r"experts is sharded as .*data.*pass parallel="):
+        layer(weights=jax.device_put(experts(), jax.P(None, "data")))
 
 
 def test_more_routes_than_int32_can_number_are_refused():

@@ -254,3 +254,26 @@ def test_with_64_bit_types_enabled(target, x64_in_every_thread):
     ids = np.asarray(routing.ids).astype(np.int64)
     ids[0] += 2**32
     target.check(fused_moe_gmm, x, experts, tpu_moe.Routing(jnp.asarray(ids), routing.weights))
+
+
+@pytest.mark.parametrize("tokens", sample([3, 1], on_kernels=2))
+def test_padding_stays_padding_under_any_offset(target, tokens):
+    x, experts, _ = random_layer(19, target.dtype, tokens)
+    routings = [
+        tpu_moe.Routing(
+            np.zeros((tokens, 2), np.int32), np.ones((tokens, 2), np.float32), valid=np.zeros(tokens, bool)
+        ),
+        routing_of([[-1, -(2**31)]] * tokens, 1.0),
+    ]
+    for routing, offset in zip(routings * 2, (-1, -1, -3, 2**31 - 1), strict=True):
+        assert not as_floats(
+            target.run(fused_moe_gmm, x, experts, routing, expert_offset=jnp.int32(offset))
+        ).any()
+
+
+def test_padding_stays_padding_on_a_mesh_and_in_the_reorder():
+    x, experts, _ = random_layer(19, "float32", 4)
+    routing, rows = routing_of([[-1]] * 4, 1.0), np.arange(4)
+    parallel = tpu_moe.Parallel(jax.sharding.Mesh(jax.devices("cpu")[:2], ("e",)), expert_axis="e")
+    assert not fused_moe_gmm(x, experts, routing, expert_offset=jnp.int32(-1), parallel=parallel).any()
+    assert not tpu_moe.ep_moe_pre_reorder(x, rows, routing.ids, None, jnp.int32(-1), 3).any()

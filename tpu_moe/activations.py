@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tpu_moe import checks
-from tpu_moe_kernels.operands import Activation
+from tpu_moe_kernels.interface.operands import Activation
 
 
 def silu(x: Array) -> Array:
@@ -128,6 +128,15 @@ def resolve(activation: str | Activation, *, gated: bool) -> Activation:
     raise ValueError(
         f"activation {activation!r} takes the wrong number of arguments; pass a function {takes}"
     )
+
+
+def survives_rounding(activation: str | Activation) -> bool:
+    """Whether its derivative barely moves when its inputs are rounded to 16 bits.
+
+    Rounding can carry a value across a clamp, but never across zero. Of a caller's function nothing is known.
+    """
+    function = NAMED[activation] if isinstance(activation, str) else activation
+    return function in (silu, gelu, gelu_tanh, relu, relu2)
 
 
 def _accepts(function: Activation, arguments: int) -> bool:

@@ -1,32 +1,22 @@
-"""Which kernels run, and why.
+"""The table of back ends, and the choice among them.
 
-The TPU and Hopper packages import Pallas, which is slow to load, so they are imported only when used.
+The TPU package imports Pallas, which is slow to load, so each back end is imported only when it is used.
 """
 
 import dataclasses
 import functools
-import inspect
 import os
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 import jax
-from jax.sharding import AbstractDevice, AbstractMesh
-from jax.typing import DTypeLike
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh
 
 from tpu_moe import checks
-from tpu_moe.gradients import sums
-from tpu_moe.transforms import NO_GRADIENT, Operation
-from tpu_moe_kernels.backend import Backend, Step
-from tpu_moe_kernels.operands import Weight
+from tpu_moe_kernels.interface.backend import Backend, Problem, emulated_device
 from tpu_moe_kernels.xla import XlaBackend
 
-Result = TypeVar("Result")
-
-BACKENDS = (None, "tpu", "hopper", "xla")
 VERSIONS = ("v1", "v2")
 DEFAULT_VERSION = "v2"
 VERSION_VARIABLES = {"gather": "RAGGED_GATHER_VERSION", "gather_reduce": "RAGGED_GATHER_REDUCE_VERSION"}
@@ -47,7 +37,7 @@ def kernel_versions(*, gather: str | None = None, gather_reduce: str | None = No
 
 
 def parse_version(name: str, text: str | None) -> str | None:
-    """ "v1", "v2", or None for unset."""
+    """One of `VERSIONS`, or None for unset."""
     version = (text.strip().lower() or None) if isinstance(text, str) else text
     if version is not None and version not in VERSIONS:
         raise ValueError(f"{name} is {text!r}; use 'v1' or 'v2', or leave it unset")
@@ -75,69 +65,86 @@ def simulate(chip: str, **options: Any) -> AbstractContextManager[Any]:
     return simulator.simulate(chip, **options)
 
 
-@dataclass(frozen=True)
-class Choice:
-    backend: Backend
-    reason: str
+def _tpu(device: Any, versions: dict[str, Any]) -> Backend | str:
+    from tpu_moe_kernels.tpu import TpuBackend
+
+    return (
+        TpuBackend(**versions) if device is None else TpuBackend(device_kind=device.device_kind, **versions)
+    )
 
 
-def choose(
-    name: str | None, operations: Sequence[str], dtype: DTypeLike, arguments: Any, **versions: str | None
-) -> Choice:
-    """The back end for `operations` (methods of `Backend`) on activations of `dtype`.
+def _hopper(device: Any, versions: dict[str, Any]) -> Backend | str:
+    from tpu_moe_kernels.gpu import hopper
 
-    A named back end runs its kernels or raises. With no name, XLA takes what the device's own refuses.
+    if device is None:
+        return hopper.HopperBackend()
+    sm_count = _described(device).num_cores or hopper.HopperBackend.sm_count
+    return hopper.unavailable_reason(device) or hopper.HopperBackend(sm_count=sm_count)
+
+
+class _Entry(NamedTuple):
+    platforms: tuple[str, ...]
+    build: Callable[[Any, dict[str, Any]], Backend | str]
+    """The back end for a device, or why it has none. For None it gives one that serves only to pack."""
+
+
+KERNEL_BACKENDS = {"tpu": _Entry(("tpu",), _tpu), "hopper": _Entry(("gpu", "cuda"), _hopper)}
+"""In order of preference. XLA comes after them, and takes any problem on any device."""
+
+BACKENDS = (None, *KERNEL_BACKENDS, "xla")
+
+
+def choose(name: str | None, problem: Problem, arguments: Any = (), **versions: str | None) -> Backend:
+    """The back end for `problem`, on the device of `arguments`.
+
+    A named back end runs its kernels or raises. With no name, it is the first that supports the problem.
     """
     checks.one_of("backend", name, BACKENDS)
     settings = {f"{kernel}_version": _version(kernel, versions) for kernel in VERSION_VARIABLES}
     if name == "xla":
-        return Choice(XlaBackend(), "backend='xla' was asked for")
+        return XlaBackend(reason="backend='xla' was asked for")
 
-    native = _native_choice(arguments, settings)
-    if name not in (None, native.backend.name):
-        other_way = ", run under tpu_moe.simulate('v7x')," if name == "tpu" else ""
-        raise ValueError(
-            f"backend is {name!r}, but {native.reason}; use such a device{other_way} or pass backend=None"
-        )
-    refusal = next(filter(None, (native.backend.refusal(operation, dtype) for operation in operations)), None)
-    if refusal is None:
+    if (device := emulated_device.value) is not None:
+        reason, other_device = f"a {device.device_kind} is being simulated", None
+    else:
+        device = _device(arguments)
+        reason = f"the device is {device.device_kind}"
+        other_device = None if device.device_kind == _default_device().device_kind else _described(device)
+
+    for candidate, entry in KERNEL_BACKENDS.items():
+        if name not in (None, candidate) or device.platform not in entry.platforms:
+            continue
+        backend = entry.build(device, settings)
+        if isinstance(backend, str):
+            reason += f" ({backend})"
+        elif (refusal := backend.refusal(problem)) is None:
+            return dataclasses.replace(backend, reason=reason, device=other_device)
+        elif name is None:
+            reason += f", but {refusal}"
+        else:
+            raise ValueError(f"backend is {name!r}, but {refusal}; pass backend=None or 'xla'")
+    if name is None:
+        return XlaBackend(reason=reason, is_fallback=True)
+    other_way = ", run under tpu_moe.simulate('v7x')," if name == "tpu" else ""
+    raise ValueError(f"backend is {name!r}, but {reason}; use such a device{other_way} or pass backend=None")
+
+
+def choose_to_pack(name: str | None, problem: Problem, arguments: Any) -> Backend:
+    """As `choose`, but a named back end needs no device of its own: packing runs anywhere."""
+    checks.one_of("backend", name, BACKENDS)
+    native = choose(None, problem, arguments)
+    if name in (None, native.name):
         return native
-    if name is not None:
-        raise ValueError(
-            f"backend is {name!r}, but {refusal}; pass backend=None or 'xla', or use another dtype"
-        )
-    return Choice(XlaBackend(), f"{native.reason}, but {refusal}")
+    backend = KERNEL_BACKENDS[name].build(None, {}) if name in KERNEL_BACKENDS else XlaBackend()
+    assert isinstance(backend, Backend)
+    return backend
 
 
-def _native_choice(arguments: Any, tpu_settings: dict[str, Any]) -> Choice:
-    # A package that nobody has imported cannot have a context open.
-    simulator = sys.modules.get("tpu_moe_kernels.simulator")
-    if simulator is not None and (chip := simulator.active_chip()) is not None:
-        return Choice(
-            _tpu_backend(chip.device_kind, tpu_settings), f"a {chip.device_kind} is being simulated"
-        )
-
-    device = _device(arguments)
-    reason = f"the device is {device.device_kind}"
-    if device.platform == "tpu":
-        return Choice(_tpu_backend(device.device_kind, tpu_settings), reason)
-    if device.platform != "cpu" or "tpu_moe_kernels.hopper" in sys.modules:
-        from tpu_moe_kernels import hopper
-
-        if hopper.interpreting():
-            return Choice(hopper.backend_for(device), "the Hopper kernels are being interpreted")
-        if device.platform != "cpu":
-            unavailable = hopper.unavailable_reason(device)
-            if unavailable is None:
-                return Choice(hopper.backend_for(device), reason)
-            reason += f" ({unavailable})"
-    return Choice(XlaBackend(), reason)
-
-
-def _tpu_backend(device_kind: str, settings: dict[str, Any]) -> Backend:
-    from tpu_moe_kernels.tpu import TpuBackend
-
-    return TpuBackend(device_kind=device_kind, **settings)
+@functools.cache
+def _described(device: Any) -> AbstractDevice:
+    return (
+        device if isinstance(device, AbstractDevice) else Mesh([device], "one").abstract_mesh.abstract_device
+    )  # type: ignore[return-value]
 
 
 def _device(arguments: Any) -> Any:
@@ -156,116 +163,9 @@ def _device(arguments: Any) -> Any:
                 return mesh.abstract_device
         elif sharding is not None:
             return next(iter(sharding.device_set))
+    return _default_device()
+
+
+def _default_device() -> Any:
     default = jax.default_device.value
     return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
-
-
-@contextmanager
-def _tracing(backend: Backend, arrays: Any) -> Iterator[None]:
-    """What an operation is traced inside. A caller's strict promotion rules are meant for their own code."""
-    with (
-        jax.numpy_rank_promotion("allow"),
-        jax.numpy_dtype_promotion("standard"),
-        _naming_the_chip(backend, arrays),
-    ):
-        yield
-
-
-def _naming_the_chip(backend: Backend, arrays: Any) -> AbstractContextManager[Any]:
-    """Pallas looks for the TPU in the context's mesh and in the default device, but not in the arguments."""
-    device = _device(arrays)
-    is_named = jax.sharding.get_abstract_mesh().abstract_device is not None
-    if (
-        backend.name != "tpu"
-        or is_named
-        or not isinstance(device, AbstractDevice)
-        or device.platform != "tpu"
-    ):
-        return nullcontext()
-    return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
-
-
-def unpack(owner: str, weight: Weight) -> Weight:
-    """The plain form of a weight that the back end `owner` packed."""
-    if owner == "tpu":
-        from tpu_moe_kernels.tpu import TpuBackend
-
-        return TpuBackend.unpack(weight)
-    if owner == "hopper":
-        from tpu_moe_kernels.hopper import HopperBackend
-
-        return HopperBackend.unpack(weight)
-    return weight
-
-
-def compiled(
-    name: str,
-    *,
-    rule: Callable[..., Any] | None = None,
-    backward: Callable[..., Any] | None = None,
-    per_token: Sequence[str] = (),
-    transformed: bool = False,
-) -> Callable[[Callable[..., Result]], Callable[..., Result]]:
-    """Jits `function(backend, *arrays, **options)`, with the back end and the options static.
-
-    Equal calls, such as a model's identical layers, are then traced and lowered once.
-
-    Args:
-        rule: Its `transforms.Rule`, which also takes the back end first and the options last.
-        backward: In place of a `rule` whose forward pass is the function itself. It takes
-            `(backend, wanted, result, *arrays, **options)`, and returns the rule's `backward`.
-        per_token: Those of `transforms.Operation`, by name.
-        transformed: Lets JAX differentiate and batch the function's own code, which must then reach
-            kernels only through other operations.
-    """
-
-    def decorate(function: Callable[..., Result]) -> Callable[..., Result]:
-        parameters = inspect.signature(function).parameters
-        positions = [list(parameters).index(argument) - 1 for argument in per_token]
-
-        def usual_rule(backend: Backend, wanted: Any, *arrays: Any, **options: Any) -> tuple[Result, Any]:
-            assert backward is not None
-            result = function(backend, *arrays, **options)
-            return result, backward(backend, wanted, result, *arrays, **options)
-
-        own_rule = rule if backward is None else usual_rule
-
-        def call(backend: Backend, *arrays: Any, **options: Any) -> Result:
-            run: Callable[..., Result] = functools.partial(function, backend, **options)
-            if not transformed:
-                gradient = (
-                    NO_GRADIENT if own_rule is None else functools.partial(own_rule, backend, **options)
-                )
-                context = functools.partial(_tracing, backend)
-                run = Operation(name, *sums.accepting_held(run, gradient), positions, context)
-            # Under shard_map, kernels then see operands that all vary over the same axes.
-            with _tracing(backend, arrays):
-                varied = sums.varied(arrays, arrays)
-                return run(*(sums.plain(varied) if transformed else varied))
-
-        call.__name__ = call.__qualname__ = name
-        options = [p.name for p in parameters.values() if p.kind is p.KEYWORD_ONLY]
-        return jax.jit(call, static_argnums=0, static_argnames=options)
-
-    return decorate
-
-
-class Explanation(str):
-    """The text that `explain` returns, with its parts as attributes."""
-
-    backend: str
-    reason: str
-    steps: tuple[Step, ...]
-
-    @staticmethod
-    def of(choice: Choice, function: Callable[..., Any], *arrays: Any, **options: Any) -> "Explanation":
-        """Traces a `compiled` function, and lists the steps that its back end reports."""
-        steps: list[Step] = []
-        backend = dataclasses.replace(choice.backend, listener=lambda step: steps.append(step))
-        jax.eval_shape(functools.partial(function, backend, **options), *arrays)
-
-        width = max((len(step.kernel) for step in steps), default=0)
-        lines = [f"  {step.kernel:{width}}  {step.detail}".rstrip() for step in steps]
-        text = Explanation("\n".join([f"Back end: {backend.name}, since {choice.reason}", *lines]))
-        text.backend, text.reason, text.steps = backend.name, choice.reason, tuple(steps)
-        return text

@@ -121,13 +121,12 @@ def instance(name: str, value: Any, cls: type, fix: str) -> None:
         raise TypeError(f"{name} is a {type(value).__name__}; {fix}")
 
 
-def on_one_device(arguments: dict[str, Any]) -> None:
-    for name, tree in arguments.items():
-        for leaf in jax.tree.leaves(tree):
-            if any(spec := jax.typeof(leaf).sharding.spec):
-                raise ValueError(
-                    f"{name} is sharded as {spec}, but parallel is None; pass parallel=Parallel(mesh, ...)"
-                )
+def replicated(name: str, tree: Any) -> None:
+    for leaf in jax.tree.leaves(tree):
+        if any(spec := jax.typeof(leaf).sharding.spec):
+            raise ValueError(
+                f"{name} is sharded as {spec}, but parallel is None; pass parallel=Parallel(mesh, ...)"
+            )
 
 
 def route_count(name: str, routes: int) -> None:

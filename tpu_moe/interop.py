@@ -9,19 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import PartitionSpec as P
 
 from tpu_moe import activations, checks
-from tpu_moe.experts import Experts
+from tpu_moe import mesh as meshes
 from tpu_moe.layer import fused_moe_gmm
 from tpu_moe.parallel import Parallel, ShardedExperts
-from tpu_moe.parallel.mesh import for_each_token, hide_partial_sums, split_tokens
-from tpu_moe.parallel.placement import Cut
-from tpu_moe.projection import Projection
-from tpu_moe.pytree import assemble
-from tpu_moe.quantization import Quantized
+from tpu_moe.parallel.cutting import Cut
 from tpu_moe.routing import Routing, route
-from tpu_moe_kernels.operands import Activation, Weight
-from tpu_moe_kernels.xla import FP8
+from tpu_moe.weights import stored
+from tpu_moe.weights.experts import Experts
+from tpu_moe.weights.quantized import Quantized
+from tpu_moe_kernels.interface.operands import Activation
+from tpu_moe_kernels.interface.rows import FP8
 from tpu_moe_kernels.xla.routing import RENORMALIZE_EPSILON, SCORES
 
 # Its axis names, in its order. A mesh may have any of them; the default one is ("data", "model").
@@ -100,8 +100,12 @@ def fused_moe_func(
     else:
         ids = checks.integers("hash_based_topk_indices", hash_based_topk_indices)
         checks.shape("hash_based_topk_indices", ids, (tokens, topk), meaning="[T, topk]")
-        weigh = functools.partial(_weigh_given_ids, scoring_fn, renormalize)
-        routing = for_each_token(parallel, lambda own, _: weigh(*own), (gating_output, ids, valid), None)
+        weigh, arrays = (
+            functools.partial(_weigh_given_ids, scoring_fn, renormalize),
+            (gating_output, ids, valid),
+        )
+        split = meshes.token_split(arrays, gating_output, parallel=parallel)
+        routing = weigh(*arrays) if split is None else split.map(weigh, arrays, per_token=(0, 1, 2))
 
     x = (
         hidden_states
@@ -110,9 +114,28 @@ def fused_moe_func(
     )
     y = fused_moe_gmm(x, experts, routing, parallel=parallel)[..., :hidden]
     if not parallel.reduce:
-        return hide_partial_sums(parallel, y)
+        return _hide_partial_sums(parallel, y)
     axes = tuple(axis for axis in parallel.token_axes if scatter_results or axis == DATA_AXIS)
-    return split_tokens(parallel, y, axes)
+    spec = P(axes if tokens % parallel.size(axes) == 0 else ())
+    return _per_device(parallel, lambda part: part, spec, spec, y)
+
+
+def _hide_partial_sums(parallel: Parallel, parts: Array) -> Array:
+    """`parts[shards, T, H]` as one `[T, H]` array that claims to be the same on every shard, and is not.
+
+    Only a `psum` in a `shard_map` with `check_vma=False` reads it rightly.
+    """
+    axes = tuple(axis for axis in parallel.token_axes if axis not in parallel.gather_axes)
+    spec = P(axes if parts.shape[1] % parallel.size(axes) == 0 else ())
+    return _per_device(parallel, lambda a: a[0], P(parallel.weight_axes, *spec), spec, parts, check_vma=False)
+
+
+def _per_device(
+    parallel: Parallel, function: Any, in_spec: P, out_spec: P, array: Array, **options: bool
+) -> Array:
+    mesh = parallel.mesh
+    run = meshes.on_each_device(mesh, function, in_spec, out_spec, **options)
+    return meshes.with_auto_axes(mesh, run, meshes.explicit_part(mesh, out_spec), array)
 
 
 def _parallel(mesh: Any, use_ep: bool, chunk_size: int, gather_fp8: bool, reduce: bool) -> Parallel:
@@ -180,11 +203,13 @@ def _experts(
     w2_bias: Array | None,
     activation: str | Activation,
 ) -> ShardedExperts:
-    """Each device's block of w1 is its gate then its up, each padded. They become two views of that block."""
-    first, down = _projection("w1", w1, w1_scale, w1_bias), _projection("w2", w2, w2_scale, w2_bias)
+    """Each device's block of w1 is its gate then its up, each padded, as fused `Experts` may be."""
+    parts: dict[str, Any] = {}
+    parts["gate_up"], parts["gate_up_bias"] = _matrix_and_bias("w1", w1, w1_scale, w1_bias)
+    parts["down"], parts["down_bias"] = _matrix_and_bias("w2", w2, w2_scale, w2_bias)
     cut = Cut(
         num_experts=len(w2),
-        intermediate_size=down.depth,
+        intermediate_size=w2.shape[1],
         expert_shards=parallel.size(parallel.expert_axes),
         tensor_shards=parallel.size(parallel.tensor_axes),
     )
@@ -194,7 +219,7 @@ def _experts(
             f"w1 has {len(w1)} experts and w2 {len(w2)}; "
             f"pass the same number, a multiple of the {cut.expert_shards} expert shards"
         )
-    if down.depth % shards or first.width % (2 * shards) or first.width < 2 * down.depth:
+    if w2.shape[1] % shards or w1.shape[2] % (2 * shards) or w1.shape[2] < 2 * w2.shape[1]:
         raise ValueError(
             f"w1 has shape {w1.shape} and w2 {w2.shape}; for {shards} tensor shards, pass an I that they "
             f"divide, and a w1 of {2 * shards} equal pieces, each at least I / {shards} wide"
@@ -203,20 +228,14 @@ def _experts(
         raise ValueError(
             f"w2_scale has {w2_scale.shape[1]} blocks; pass one, or a multiple of the {shards} tensor shards"
         )
-    if None not in (first.float_dtype, down.float_dtype) and w1.dtype != w2.dtype:
+    if w1_scale is None and w2_scale is None and w1.dtype != w2.dtype:
         raise TypeError(f"w1 is {w1.dtype} and w2 is {w2.dtype}; cast them to one dtype")
-
-    (whole,) = first.views(1)
-    pieces: list[Weight] = [
-        dataclasses.replace(whole, first_column=column, width=cut.shard_width)
-        for column in (0, first.width // (2 * shards))
-    ]
-    inputs = tuple(Projection(piece, dtype=first.float_dtype) for piece in pieces)
-    fields = {"layer_index": None, "fused": False, "activation": activation, "quantized_from": None}
-    return ShardedExperts(assemble(Experts, inputs=inputs, output=down, **fields), cut, side_by_side=True)
+    return ShardedExperts(Experts.of_parts(parts, activation), cut, side_by_side=True)
 
 
-def _projection(name: str, values: Array, scale: Array | None, bias: Array | None) -> Projection:
+def _matrix_and_bias(
+    name: str, values: Array, scale: Array | None, bias: Array | None
+) -> tuple[Any, Array | None]:
     checks.axes(name, values, "[E, rows, columns]", 3, 3)
     count, rows, columns = values.shape
     matrix: Array | Quantized = values
@@ -230,4 +249,4 @@ def _projection(name: str, values: Array, scale: Array | None, bias: Array | Non
     if bias is not None:
         checks.shape(f"{name}_bias", bias, (count, 1, columns), meaning="[E, 1, columns]")
         bias = bias[:, 0]
-    return Projection.checked(name, matrix, f"{name}_bias", bias)
+    return stored.checked(name, matrix, f"{name}_bias", bias)

@@ -1,12 +1,14 @@
 """The auxiliary loss that keeps a router from favouring a few experts."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from tpu_moe import checks
-from tpu_moe.gradients.routing import LOG_SCORES
+from tpu_moe import checks, mesh
+from tpu_moe.ops.route import LOG_SCORES
 from tpu_moe.routing import Routing
 
 
@@ -24,11 +26,18 @@ def load_balancing_loss(logits: ArrayLike, routing: Routing, *, score: str = "so
     logits = checks.floats("logits", logits)
     checks.axes("logits", logits, "[T, E]", 1)
     checks.instance("routing", routing, Routing, "pass what tpu_moe.route(logits, top_k) returned")
-    routing, tokens, num_experts = routing.checked(), logits.shape[:-1], logits.shape[-1]
+    routing, tokens = routing.checked(), logits.shape[:-1]
     checks.shape(
         "routing.ids", routing.ids, (*tokens, routing.ids.shape[-1]), meaning="K ids for each token of logits"
     )
     checks.one_of("score", score, LOG_SCORES)
+    return _loss((logits, routing), score)
+
+
+@functools.partial(mesh.keeping_split, replicated=True)
+def _loss(arguments: tuple[Array, Routing], score: str) -> Array:
+    logits, routing = arguments
+    tokens, num_experts = logits.shape[:-1], logits.shape[-1]
     valid = (jnp.ones(tokens, jnp.bool_) if routing.valid is None else routing.valid)[..., None]
 
     # Padding may hold NaN, which a mask after the softmax would let into the gradient.

@@ -1,12 +1,16 @@
-"""Pytrees whose constructors check their arguments.
+"""Pytrees whose constructors check their arguments, and that `jax.export` can serialise.
 
 JAX rebuilds a pytree around anything: tracers, shardings, None. Rebuilding therefore skips the constructor.
 """
 
 import dataclasses
+import importlib
+import json
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 Node = TypeVar("Node")
 
@@ -23,21 +27,61 @@ def updated(node: Node, **changes: Any) -> Node:
     return assemble(type(node), **(vars(node) | changes))
 
 
-def checked_pytree(cls: type[Node]) -> type[Node]:
-    """Registers a dataclass that has a constructor of its own."""
-    fields = dataclasses.fields(cls)  # type: ignore[arg-type]
-    children = [field.name for field in fields if not field.metadata.get("static")]
-    static = [field.name for field in fields if field.metadata.get("static")]
+def exportable(cls: type[Node]) -> type[Node]:
+    """Lets `jax.export` serialise a pytree's static fields. They are written as JSON, so no code is read."""
+    return jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=f"tpu_moe.{cls.__name__}",
+        serialize_auxdata=lambda static: json.dumps(_encode(static)).encode(),
+        deserialize_auxdata=lambda data: _decode(json.loads(data)),
+    )
 
-    def flatten(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
-        return [getattr(node, name) for name in children], tuple(getattr(node, name) for name in static)
 
-    def flatten_with_keys(node: Node) -> tuple[list[Any], tuple[Any, ...]]:
-        values, structure = flatten(node)
-        return list(zip(map(jax.tree_util.GetAttrKey, children), values, strict=True)), structure
+@dataclasses.dataclass(frozen=True, eq=False)
+class _StandIn:
+    """For a static value that is not data, such as a caller's activation. It equals that value."""
 
-    def unflatten(structure: tuple[Any, ...], values: Any) -> Node:
-        return assemble(cls, **dict(zip(static + children, (*structure, *values), strict=True)))
+    description: str
 
-    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
-    return cls
+    def __eq__(self, other: object) -> bool:
+        return _describe(other) == self.description
+
+    def __hash__(self) -> int:
+        return hash(self.description)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, _StandIn):
+        return value.description
+    return f"{value.__module__}.{value.__qualname__}" if hasattr(value, "__qualname__") else repr(value)
+
+
+def _is_ours(module: str) -> bool:
+    return module.partition(".")[0] in ("tpu_moe", "tpu_moe_kernels") and "__main__" not in module
+
+
+def _encode(value: Any) -> Any:
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, tuple):
+        return [_encode(item) for item in value]
+    if isinstance(value, np.dtype):
+        return {"dtype": value.name}
+    if dataclasses.is_dataclass(value) and _is_ours(type(value).__module__) and type(value) is not _StandIn:
+        fields = {name: _encode(field) for name, field in vars(value).items()}
+        return {"module": type(value).__module__, "class": type(value).__name__, "fields": fields}
+    return {"description": _describe(value)}
+
+
+def _decode(data: Any) -> Any:
+    match data:
+        case list():
+            return tuple(map(_decode, data))
+        case {"dtype": name}:
+            return jnp.dtype(name)
+        case {"module": module, "class": name, "fields": fields} if _is_ours(module):
+            cls = getattr(importlib.import_module(module), name)
+            return assemble(cls, **{key: _decode(value) for key, value in fields.items()})
+        case {"description": description}:
+            return _StandIn(description)
+    return data

@@ -158,7 +158,7 @@ def fused_moe_gmm(
     shape = np.shape(x)
     x = _floats(x).reshape(-1, shape[-1])
     ids = np.asarray(routing.ids).astype(np.int64).reshape(len(x), np.shape(routing.ids)[-1])
-    ids -= 0 if expert_offset is None else np.asarray(expert_offset).item()
+    ids = np.where(ids < 0, -1, ids - (0 if expert_offset is None else np.asarray(expert_offset).item()))
     weights = _floats(routing.weights).reshape(ids.shape)
     real = np.ones(len(x), bool) if routing.valid is None else np.ravel(routing.valid)
     ids[~real] = -1
@@ -222,18 +222,21 @@ def ep_moe_pre_reorder(
     out: Any = None,
     out_dtype: Any = None,
 ) -> Floats:
-    """Not rounded; an fp8 `out_dtype` only saturates."""
+    """Not rounded; an fp8 `out_dtype` only saturates, and has NaN for infinity."""
     x, ids = _floats(x), np.asarray(topk_ids)
     rows = np.asarray(src2dst).reshape(ids.shape)
     scales = None if a1_scales is None else _floats(a1_scales).ravel()
     out_dtype = out_dtype if out is None else out.dtype
     limit = 448 if out_dtype is not None and np.dtype(out_dtype) == float8_e4m3fn else np.inf
     result = np.zeros((ids.size, x.shape[1])) if out is None else _floats(out)
-    for token, slot in zip(*np.nonzero((start_expert_id <= ids) & (ids <= end_expert_id)), strict=True):
+    for token, slot in zip(
+        *np.nonzero((max(start_expert_id, 0) <= ids) & (ids <= end_expert_id)), strict=True
+    ):
         which = token if use_per_token_if_dynamic else ids[token, slot] - start_expert_id
         if 0 <= rows[token, slot] < len(result):
-            result[rows[token, slot]] = (x[token] / (1 if scales is None else scales[which])).clip(
-                -limit, limit
+            row = x[token] / (1 if scales is None else scales[which])
+            result[rows[token, slot]] = np.where(
+                np.isinf(row) & (limit < np.inf), np.nan, row.clip(-limit, limit)
             )
     return result
 

@@ -1,6 +1,7 @@
 """The router: from logits to each token's experts and weights."""
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +11,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from tpu_moe import backends, checks
-from tpu_moe.gradients import routing as gradients
-from tpu_moe.parallel import Parallel, mesh
-from tpu_moe_kernels.backend import Backend
-from tpu_moe_kernels.operands import RouterOptions, static
+from tpu_moe import backends, checks, mesh
+from tpu_moe.mesh import Parallel
+from tpu_moe.ops.route import route_on_device
+from tpu_moe.pytree import exportable
+from tpu_moe_kernels.interface.backend import Problem
+from tpu_moe_kernels.interface.operands import RouterOptions, static
 from tpu_moe_kernels.xla.routing import SCORES
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Routing:
@@ -51,8 +54,7 @@ class Routing:
 
     def token_counts(self, num_experts: int) -> Array:
         """How many routes each expert receives, as int32 `[num_experts]`."""
-        counts = jnp.zeros(checks.count("num_experts", num_experts), jnp.int32)
-        return counts.at[self.checked().live_ids()].add(1, mode="drop", wrap_negative_indices=False)
+        return _token_counts(self.checked(), checks.count("num_experts", num_experts))
 
     def remap(self, expert_map: ArrayLike) -> "Routing":
         """With each id replaced by the place that holds its expert.
@@ -66,16 +68,7 @@ class Routing:
         checks.axes("expert_map", places, "[E] or [E, copies]", 1, 2)
         if places.size == 0:
             raise ValueError(f"expert_map has shape {places.shape}; pass a place for each expert")
-        places = places.reshape(len(places), -1)
-        places = jnp.take_along_axis(places, jnp.argsort(places < 0, axis=1, stable=True), axis=1)
-        copies = jnp.maximum((places >= 0).sum(axis=1, dtype=jnp.int32), 1)
-
-        ids = checks.as_int32(routing.ids)
-        known = ids.clip(0, len(places) - 1)
-        tokens = jnp.arange(math.prod(ids.shape[:-1]), dtype=jnp.int32).reshape(*ids.shape[:-1], 1)
-        return dataclasses.replace(
-            routing, ids=jnp.where(ids == known, places[known, tokens % copies[known]], -1)
-        )
+        return dataclasses.replace(routing, ids=_remap((checks.as_int32(routing.ids), places)))
 
     def with_shared(self, expert_id: int, gate: ArrayLike | None = None) -> "Routing":
         """With one more route for every token, to a shared expert that `Experts.append` put at `expert_id`.
@@ -94,15 +87,40 @@ class Routing:
             )
         gate = checks.floats("gate", gate)
         checks.shape("gate", gate, tokens, (*tokens, 1), meaning="one weight for each token")
-        ids = checks.as_int32(routing.ids)
-        shared_ids = jnp.full(tokens, expert_id, jnp.int32)
-        if routing.valid is not None:
-            shared_ids = jnp.where(routing.valid, shared_ids, -1)
-        return dataclasses.replace(
-            routing,
-            ids=jnp.concatenate([jnp.where(ids == expert_id, -1, ids), shared_ids[..., None]], axis=-1),
-            weights=jnp.concatenate([routing.weights, gate.reshape(*tokens, 1)], axis=-1, dtype=jnp.float32),
-        )
+        return _with_shared((routing, gate), expert_id)
+
+
+@functools.partial(mesh.keeping_split, replicated=True)
+def _token_counts(routing: Routing, num_experts: int) -> Array:
+    counts = jnp.zeros(num_experts, jnp.int32)
+    return counts.at[routing.live_ids()].add(1, mode="drop", wrap_negative_indices=False)
+
+
+@mesh.keeping_split
+def _remap(arrays: tuple[Array, Array]) -> Array:
+    ids, places = arrays
+    places = places.reshape(len(places), -1)
+    places = jnp.take_along_axis(places, jnp.argsort(places < 0, axis=1, stable=True), axis=1)
+    copies = jnp.maximum((places >= 0).sum(axis=1, dtype=jnp.int32), 1)
+
+    known = ids.clip(0, len(places) - 1)
+    tokens = jnp.arange(math.prod(ids.shape[:-1]), dtype=jnp.int32).reshape(*ids.shape[:-1], 1)
+    return jnp.where(ids == known, places[known, tokens % copies[known]], -1)
+
+
+@mesh.keeping_split
+def _with_shared(arguments: tuple[Routing, Array], expert_id: int) -> Routing:
+    routing, gate = arguments
+    ids = checks.as_int32(routing.ids)
+    shared_ids = jnp.full(ids.shape[:-1], expert_id, jnp.int32)
+    if routing.valid is not None:
+        shared_ids = jnp.where(routing.valid, shared_ids, -1)
+    gate = gate.reshape(*shared_ids.shape, 1)
+    return dataclasses.replace(
+        routing,
+        ids=jnp.concatenate([jnp.where(ids == expert_id, -1, ids), shared_ids[..., None]], axis=-1),
+        weights=jnp.concatenate([routing.weights, gate], axis=-1, dtype=jnp.float32),
+    )
 
 
 def route(
@@ -155,46 +173,10 @@ def route(
         groups=_checked_groups(groups, num_experts, top_k),
         scale=checks.number("scale", scale),
     )
-    parallel = mesh.token_split_of(logits) if parallel is None else mesh.checked(parallel)
-    located = logits if parallel is None else mesh.array_on(parallel)
-    chosen = backends.choose(backend, ("route",), logits.dtype, located).backend
-    if parallel is None or math.prod(logits.shape) == 0:
-        ids, weights = _route(chosen, logits, bias, valid, options=options)
-    else:
-        ids, weights = _route_on_mesh(chosen, logits, bias, valid, options=options, parallel=parallel)
+    located = logits if parallel is None else mesh.array_on(mesh.checked(parallel))
+    chosen = backends.choose(backend, Problem(("route",), logits.dtype, experts=num_experts), located)
+    ids, weights = route_on_device(chosen, logits, bias, valid, options=options, parallel=parallel)
     return Routing(ids, weights, bool(on_input), valid)
-
-
-@backends.compiled("route", backward=gradients.route, per_token=("logits", "valid"))
-def _route(
-    backend: Backend, logits: Array, bias: Array | None, valid: Array | None, *, options: RouterOptions
-) -> tuple[Array, Array]:
-    shape = (*logits.shape[:-1], options.top_k)
-    if logits.size == 0:
-        return jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
-    bias = None if bias is None else bias.astype(jnp.float32)
-    valid = None if valid is None else valid.ravel()
-    ids, weights = backend.route(logits.reshape(-1, logits.shape[-1]), options, bias, valid)
-    return ids.reshape(shape), weights.reshape(shape)
-
-
-@backends.compiled("route", transformed=True)
-def _route_on_mesh(
-    backend: Backend,
-    logits: Array,
-    bias: Array | None,
-    valid: Array | None,
-    *,
-    options: RouterOptions,
-    parallel: Parallel,
-) -> tuple[Array, Array]:
-    """XLA cannot split a kernel over devices, and it gathers the operand of its own top_k."""
-    return mesh.for_each_token(
-        parallel,
-        lambda own, bias: _route(backend, own[0], bias, own[1], options=options),
-        (logits, valid),
-        bias,
-    )
 
 
 def _token_mask(name: str, valid: Any, per_token: Array) -> Array | None:

@@ -34,7 +34,7 @@ def config_count(name: str, value: Any, *, at_least: int = 1) -> int:
     if type(value) is not int or value < at_least:
         raise ValueError(f"the config's {name} is {value!r}; write an integer, {at_least} or more")
     if value > LARGEST_COUNT:
-        raise ValueError(f"the config's {name} is {value}; write an integer, {LARGEST_COUNT} or less")
+        raise ValueError(f"the config's {name} is {value}, over the limit of {LARGEST_COUNT}; correct it")
     return value
 
 

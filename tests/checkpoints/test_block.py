@@ -15,7 +15,7 @@ import tpu_moe
 from tests.checkpoints import tiny
 from tpu_moe.checkpoints import reader
 from tpu_moe.reference import relative_error
-from tpu_moe_kernels import hopper
+from tpu_moe_kernels.gpu import hopper
 
 X = tiny.tokens()
 
@@ -59,7 +59,7 @@ def test_pieces_are_packed_for_the_device(tmp_path, monkeypatch, backend):
     monkeypatch.setattr(reader, "SMALL_STACK", 0)
     with tpu_moe.simulate("v7x") if backend == "tpu" else hopper.interpret():
         packed, expected = tpu_moe.load_moe_block(tmp_path, 0).experts, plain.experts.pack(backend)
-    assert packed.output.matrix.layout.startswith(backend)
+    assert packed.parts["down"].layout.name == backend
     jax.tree.map(np.testing.assert_array_equal, packed, expected)
 
 

@@ -33,7 +33,7 @@ def test_arguments(refusal, command, message):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"num_experts": 2**31}, "num_experts = 2147483648, over the limit"),
+        ({"num_experts": 2**31}, "num_experts is 2147483648, over the limit"),
         ({"hidden_size": 2**34}, "over the limit"),
         ({"intermediate_size": 10**400}, "over the limit"),
         ({"num_experts": 2**20, "num_experts_per_tok": 2**20}, "over the limit"),

@@ -5,7 +5,7 @@ import pytest
 import tpu_moe
 from tpu_moe import cli
 from tpu_moe.cli import cases, check
-from tpu_moe_kernels.backend import Backend
+from tpu_moe_kernels.interface.backend import Backend
 
 
 def run(capsys, *arguments):
@@ -56,7 +56,7 @@ def test_a_filter_that_matches_nothing_is_an_error(capsys):
 def test_accelerators_get_their_own_kernels():
     assert list(map(str, check._kernel_sets("tpu", []))) == ["xla", "tpu v1", "tpu v2"]
     assert list(map(str, check._kernel_sets("hopper", []))) == ["xla", "hopper"]
-    assert {case.method for case in cases.all_cases(long_batch=True)} <= Backend.__abstractmethods__
+    assert {case.method for case in cases.all_cases(long_batch=True)} <= set(vars(Backend))
 
 
 @pytest.mark.parametrize(

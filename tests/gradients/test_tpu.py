@@ -11,14 +11,16 @@ import tpu_moe
 from tests.inputs import normal
 from tests.targets import assert_close
 from tests.tpu.test_lowering import CHIPS, MODELS, kernel_calls, layer_arguments, spec
-from tpu_moe_kernels.operands import Transposed, Weight
+from tpu_moe_kernels.interface.operands import Epilogue
+from tpu_moe_kernels.interface.weight import Transposed, Weight
 from tpu_moe_kernels.simulator import check_hardware_rules, chip_mesh, simulate
-from tpu_moe_kernels.tensor_core.chip import chip_info
-from tpu_moe_kernels.tensor_core.gmm import gmm, plan_gmm
-from tpu_moe_kernels.tensor_core.tiles import Tiles
-from tpu_moe_kernels.tensor_core.weight_gradient import plan_weight_gradient, weight_gradient
+from tpu_moe_kernels.tpu.tensor_core.chip import chip_info
+from tpu_moe_kernels.tpu.tensor_core.gmm import gmm, plan_gmm
+from tpu_moe_kernels.tpu.tensor_core.tiles import Tiles
+from tpu_moe_kernels.tpu.tensor_core.weight_gradient import plan_weight_gradient, weight_gradient
 
 QWEN = MODELS["Qwen3-30B-A3B"]
+ACTIVATION = {"tensor_core_gmm_activation"}
 MATMULS = {"tensor_core_gmm", "tensor_core_weight_gradient"}
 
 
@@ -54,7 +56,7 @@ def separate_with_biases(shape, dtype=jnp.bfloat16):
 def test_the_layer_lowers_and_keeps_the_rules(chip, version):
     with tpu_moe.kernel_versions(gather=version, gather_reduce=version):
         kernels = lowered_and_checked(layer_gradient, *layer_arguments(chip, QWEN, 8192), chip=chip)
-    assert kernels == MATMULS | {f"ragged_gather_{version}", f"ragged_gather_reduce_{version}"}
+    assert kernels == MATMULS | ACTIVATION | {f"ragged_gather_{version}", f"ragged_gather_reduce_{version}"}
 
 
 @pytest.mark.slow
@@ -90,7 +92,7 @@ def test_on_a_mesh(chip):
     parallel = tpu_moe.Parallel(mesh, token_axis="ep", expert_axis="ep")
     arguments = layer_arguments(chip, QWEN, 32768)
     kernels = lowered_and_checked(lambda *a: layer_gradient(*a, parallel=parallel), *arguments, chip=mesh)
-    assert kernels == MATMULS | {"ragged_gather_v2", "ragged_gather_reduce_v2"}
+    assert kernels == MATMULS | ACTIVATION | {"ragged_gather_v2", "ragged_gather_reduce_v2"}
 
 
 @pytest.mark.slow
@@ -136,10 +138,12 @@ def test_the_transposed_matmul_with_its_depth_in_parts(width):
     halves = (
         Weight(values=values, depth=200, width=width, first_column=c, first_expert=1) for c in (0, width)
     )
-    weights = (Transposed(tuple(halves)),)
-    plan = plan_gmm(160, 3, weights, chip=chip_info("TPU7x"), lhs_dtype="float32", out_dtype="float32")
+    weights, epilogue = (Transposed(tuple(halves)),), Epilogue(jnp.float32)
+    plan = plan_gmm(160, 3, weights, epilogue, chip=chip_info("TPU7x"), lhs_dtype="float32")
     with simulate("v7x"):
-        out = gmm(lhs, weights, np.int32(sizes), plan=replace(plan, tiles=Tiles(128, 512, 128, (128,))))
+        out = gmm(
+            lhs, weights, np.int32(sizes), epilogue, plan=replace(plan, tiles=Tiles(128, 512, 128, (128,)))
+        ).out
     assert_close(
         out, np.einsum("mb,mab->ma", np.float64(lhs), np.float64(values)[1:].repeat(sizes, 0)), "float32"
     )

@@ -13,7 +13,7 @@ from tests.gradients import dense
 from tests.inputs import normal, random_layer
 from tests.targets import assert_close, step_names
 from tpu_moe import Experts, Routing, fused_moe_gmm, reference
-from tpu_moe_kernels.hopper import HopperBackend
+from tpu_moe_kernels.gpu.hopper import HopperBackend
 
 T, H, WIDTH, E, K = 10, 48, 24, 5, 3
 

@@ -10,6 +10,7 @@ from jax import ShapeDtypeStruct
 from jax.experimental import topologies
 
 import tpu_moe
+from tests.targets import step_names
 from tpu_moe.cli.benchmarking import Workload
 from tpu_moe.shapes import LayerShape
 
@@ -184,6 +185,8 @@ def test_packed_weights_are_never_copied(model, options):
     assert {step.kernel for step in steps} - {"hopper_quantize_rows"} == LAYER_KERNELS - {"hopper_route"}
 
 
-def test_too_many_experts_is_an_error_that_names_the_limit():
-    with pytest.raises(ValueError, match=r"number of experts is 5000.*at most 4096; pass backend='xla'"):
-        jax.eval_shape(lambda logits: tpu_moe.route(logits, 2), spec(4, 5000))
+def test_too_many_experts_go_to_xla_unless_hopper_is_named():
+    program = jax.make_jaxpr(lambda logits: tpu_moe.route(logits, 2))(spec(4, 5000))
+    assert step_names(program.jaxpr) == {"xla_route"}
+    with pytest.raises(ValueError, match=r"5000 experts.*at most 4096; pass backend=None or 'xla'"):
+        jax.eval_shape(lambda logits: tpu_moe.route(logits, 2, backend="hopper"), spec(4, 5000))

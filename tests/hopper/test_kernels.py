@@ -11,8 +11,8 @@ import tpu_moe
 from tests.inputs import normal, random_experts, random_routing
 from tests.targets import Target, assert_close
 from tpu_moe import reference
-from tpu_moe_kernels import hopper
-from tpu_moe_kernels.hopper.gmm import tiles
+from tpu_moe_kernels.gpu import hopper
+from tpu_moe_kernels.gpu.hopper.gmm import tiles
 from tpu_moe_kernels.xla import XlaBackend
 
 GPU = Target("hopper", dtype="bfloat16")
@@ -97,10 +97,11 @@ def test_one_token_needs_no_sort(emulated, name):
 
 @pytest.mark.parametrize(("emulated", "rows"), [on_gpu(16), on_gpu(128), interpreted(8)])
 @pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4, jnp.float4_e2m1fn])
-def test_every_4_bit_code_is_rounded_once_with_the_smallest_and_largest_scales(emulated, rows, dtype):
+@pytest.mark.parametrize("exponent_range", [(-90, 9), (-124, 122)], ids=["decoded", "extreme"])
+def test_every_4_bit_code_is_rounded_once(emulated, rows, dtype, exponent_range):
     rng = np.random.default_rng(0)
     codes = jnp.asarray(rng.integers(0, 16, (1, 128, 64)), jnp.uint4).view(dtype)
-    exponents = np.linspace(-85, 33, 2 * 64).round().reshape(1, 64, 2).swapaxes(1, 2)
+    exponents = np.linspace(*exponent_range, 2 * 64).round().reshape(1, 64, 2).swapaxes(1, 2)
     scale = jnp.asarray(rng.uniform(1, 2, exponents.shape) * 2**exponents, jnp.bfloat16)
     picked = rng.permutation(128)[:rows]
     weight = tpu_moe.Quantized(codes, scale, block_shape=(64, 1))
@@ -130,7 +131,7 @@ def test_the_sort_is_stable(tokens, top_k, experts):
     ids = jnp.asarray(np.random.default_rng(0).zipf(1.1, (tokens, top_k)) % (experts + 9) - 1, jnp.int32)
     ours, xla = (
         backend.sort_routes(ids, experts, jnp.int32(0 if experts == 1 else 2))
-        for backend in (hopper.backend_for(jax.devices()[0]), XlaBackend())
+        for backend in (hopper.HopperBackend(), XlaBackend())
     )
     np.testing.assert_array_equal(ours.group_sizes, xla.group_sizes)
     np.testing.assert_array_equal(ours.row_of_route, xla.row_of_route)
@@ -170,7 +171,7 @@ def test_any_problem_gets_tiles_that_suit_the_kernel(seed):
     for _ in range(25):
         rows, groups, depth, width = (int(2 ** rng.uniform(0, most)) for most in (20, 12, 14, 14))
         bits = int(rng.choice([4, 8, 16]))
-        problem = tiles.Problem(
+        problem = tiles.Matmul(
             rows=rows,
             groups=groups,
             depth=depth,

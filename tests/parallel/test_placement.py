@@ -88,7 +88,7 @@ def test_shards_packed_for_hopper_hold_the_same_weights(format):
     parallel = tpu_moe.Parallel(make_mesh({"e": 2, "t": 2}), expert_axis="e", tensor_axis="t")
     with Target("hopper", emulated=True).active():
         placed = place(experts.pack(), parallel)
-    assert placed.shards.output.matrix.layout.startswith("hopper")
+    assert placed.shards.parts["down"].layout.name == "hopper"
     y = fused_moe_gmm(x, placed, routing, parallel=parallel)
     assert_close(y, reference.fused_moe_gmm(x, experts, routing), "bfloat16")
 

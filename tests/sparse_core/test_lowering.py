@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 
-from tpu_moe_kernels import sparse_core as sc
 from tpu_moe_kernels.simulator import (
     check_hardware_rules,
     chip_mesh,
@@ -16,6 +15,7 @@ from tpu_moe_kernels.simulator import (
     simulate,
     trace_for_chip,
 )
+from tpu_moe_kernels.tpu import sparse_core as sc
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 NAMES = ["ragged_gather_v1", "ragged_gather_v2", "ragged_gather_v2"]

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tpu_moe_kernels import sparse_core as sc
 from tpu_moe_kernels.simulator import simulate
+from tpu_moe_kernels.tpu import sparse_core as sc
 
 BF16, F32 = jnp.bfloat16, jnp.float32
 VERSIONS = ["v1", "v2"]

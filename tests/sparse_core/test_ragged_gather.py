@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tpu_moe_kernels import sparse_core as sc
 from tpu_moe_kernels.simulator import simulate
+from tpu_moe_kernels.tpu import sparse_core as sc
 
 VERSIONS = ["v1", "v2"]
 NOT_A_ROW = 2**30  # the simulator raises if a kernel follows it

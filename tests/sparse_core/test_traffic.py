@@ -7,8 +7,8 @@ import pytest
 import tpu_moe
 from benchmarks import sparse_core_traffic as traffic
 from benchmarks.sparse_core_traffic import Case
-from tpu_moe_kernels import sparse_core as sc
 from tpu_moe_kernels.simulator import trace_for_chip
+from tpu_moe_kernels.tpu import sparse_core as sc
 
 
 def valid_rows(case):

@@ -8,14 +8,16 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from tpu_moe_kernels.operands import ScaledRows, Weight
+from tpu_moe import Quantized
+from tpu_moe.weights import stored
+from tpu_moe_kernels.interface.operands import Epilogue, ScaledRows
+from tpu_moe_kernels.interface.weight import Weight
 from tpu_moe_kernels.simulator import lower_for_chip, simulate
-from tpu_moe_kernels.tensor_core import layout
-from tpu_moe_kernels.tensor_core.chip import chip_info
-from tpu_moe_kernels.tensor_core.gmm import gmm, plan_gmm
-from tpu_moe_kernels.tensor_core.tiles import Tiles
-from tpu_moe_kernels.tensor_core.visits import plan_visits
 from tpu_moe_kernels.tpu import TpuBackend
+from tpu_moe_kernels.tpu.tensor_core.chip import chip_info
+from tpu_moe_kernels.tpu.tensor_core.gmm import gmm, plan_gmm
+from tpu_moe_kernels.tpu.tensor_core.tiles import Tiles
+from tpu_moe_kernels.tpu.tensor_core.visits import plan_visits
 
 FP8 = jnp.float8_e4m3fn
 V5P, V6E, V7X = "TPU v5p", "TPU v6e", "TPU7x"
@@ -62,14 +64,8 @@ def make_weight(rng, name, experts, depth, columns):
     zero = None if zero_dtype is None else draw(zero_dtype, scale.shape)
     global_scale = rng.uniform(0.5, 1, experts).astype(np.float32)
     matrices = (values.astype(np.float64) - (0 if zero is None else expand(zero))) * expand(scale)
-    weight = Weight(
-        values=values,
-        scale=scale,
-        zero_point=zero,
-        global_scale=global_scale,
-        block_shape=(rows, across),
-        **fields,
-    )
+    matrix = Quantized(values, scale, zero, global_scale=global_scale, block_shape=(rows, across))
+    weight = matrix.as_weight().replace(**fields)
     return jax.tree.map(jnp.asarray, weight), matrices * global_scale[:, None, None]
 
 
@@ -82,15 +78,25 @@ def expected(lhs, weight, matrices, sizes, first_row=0):
     return out[:, weight.first_column : weight.first_column + weight.width]
 
 
-def run(lhs, weights, sizes, *args, kind=V7X, tiles=None, **options):
-    chip = chip_info(kind)
-    weights = tuple(layout.pack(weight, chip) for weight in weights)
+def readable(weight, kind):
+    """A view of a plain weight, as the layer would hand it to the kernel."""
+    whole = weight.replace(first_column=0, width=weight.values.shape[-1], first_expert=None, bias=None)
+    first, backend = weight.first_column, TpuBackend(device_kind=kind)
+    parts = [range(first, first + weight.width)] * 2
+    view = stored.readable(backend, stored.unpack(whole), weight.bias, None, jnp.float32, parts)[0]
+    return view.replace(first_expert=weight.first_expert)
+
+
+def run(lhs, weights, sizes, first_row=None, row_scale=None, *, kind=V7X, tiles=None, **options):
+    chip, weights = chip_info(kind), tuple(readable(weight, kind) for weight in weights)
     values = lhs.values if isinstance(lhs, ScaledRows) else lhs
-    options = {"lhs_dtype": values.dtype, "out_dtype": jnp.float32, **options}
-    plan = plan_gmm(len(values), len(sizes), weights, chip=chip, **options)
+    epilogue = Epilogue(**{"out_dtype": jnp.float32, "row_scale": row_scale, **options})
+    plan = plan_gmm(len(values), len(sizes), weights, epilogue, chip=chip, lhs_dtype=values.dtype)
+    plan = replace(plan, tiles=tiles or plan.tiles)
     with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(num_cores_or_threads=chip.num_cores)):
-        out = gmm(lhs, weights, jnp.int32(sizes), *args, plan=replace(plan, tiles=tiles or plan.tiles))
-        return jax.tree.map(np.asarray, out)
+        return jax.tree.map(
+            np.asarray, gmm(lhs, weights, jnp.int32(sizes), epilogue, first_row, plan=plan).out
+        )
 
 
 def worst_row_error(actual, wanted):
@@ -179,13 +185,14 @@ def test_fp8_rows_in_and_out(name, kind, tile_depth):
 @pytest.mark.parametrize("kind", [V5P, V7X])
 def test_pack_converts_once_and_unpack_undoes_it(name, kind):
     weight, _ = make_weight(np.random.default_rng(4), name, 2, 256, 256)
-    packed = layout.pack(weight, chip_info(kind))
-    assert layout.pack(packed, chip_info(kind)) is packed
-    assert (packed is weight) == (name != "mxfp4" and (name, kind) != ("nvfp4", V5P))
+    matrix, backend = Quantized.from_weight(weight), TpuBackend(device_kind=kind)
+    [packed] = stored.pack(backend, matrix, [range(256)])
+    assert stored.pack(backend, packed, [range(256)])[0] is packed
+    assert (packed is matrix) == (name != "mxfp4" and (name, kind) != ("nvfp4", V5P))
     as_bytes = jax.tree.map(
-        lambda a: (a.dtype.name, np.asarray(a).tobytes()), (layout.unpack(packed), weight)
+        lambda a: (a.dtype.name, np.asarray(a).tobytes()), (stored.unpack(packed), matrix)
     )
-    assert as_bytes[0] == as_bytes[1]
+    assert jax.tree.flatten(as_bytes[0]) == jax.tree.flatten(as_bytes[1])
 
 
 def test_a_view_that_starts_inside_a_register_and_a_scale_block():
@@ -203,7 +210,12 @@ def test_only_the_chosen_layer_of_a_stack_is_converted_on_a_call():
     lhs, sizes = jnp.asarray(rng.normal(size=(3, 64))), jnp.int32([1, 2])
 
     def multiply(weight):
-        return TpuBackend(device_kind=V7X).gmm(lhs, (weight,), sizes, out_dtype=jnp.float32)
+        backend = TpuBackend(device_kind=V7X)
+        stack = jax.tree.map(
+            lambda a: a.reshape(3, 2, *a.shape[1:]), (Quantized.from_weight(weight), weight.bias)
+        )
+        _, up = stored.readable(backend, *stack, jnp.int32(2), jnp.float32, [range(96), range(96, 192)])
+        return backend.gmm(lhs, (up,), sizes, Epilogue(jnp.float32)).out
 
     with simulate("v7x"):
         out = np.asarray(jax.jit(multiply)(weight))
@@ -220,7 +232,7 @@ def test_devices_with_their_own_weights_and_the_same_rows_under_check_vma():
     lhs, sizes = jnp.asarray(rng.normal(size=(3, 128))), jnp.int32([1, 2])
 
     def shard(weight):
-        return TpuBackend(device_kind=V7X).gmm(lhs, (weight,), sizes, out_dtype=jnp.float32)
+        return TpuBackend(device_kind=V7X).gmm(lhs, (weight,), sizes, Epilogue(jnp.float32)).out
 
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("expert",))
     sharded = jax.shard_map(shard, mesh=mesh, in_specs=jax.P("expert"), out_specs=jax.P("expert"))

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import tpu_time
-from tpu_moe_kernels import sparse_core
+from tpu_moe_kernels.tpu import sparse_core
 
 
 @pytest.mark.slow

@@ -5,10 +5,10 @@ import os
 import jax
 from jax.typing import DTypeLike
 
-from tpu_moe import checks
+from tpu_moe import checks, mesh
 from tpu_moe.checkpoints.block import MoeBlock
-from tpu_moe.parallel import Parallel, mesh
-from tpu_moe_kernels.xla import FP8
+from tpu_moe.mesh import Parallel
+from tpu_moe_kernels.interface.rows import FP8
 
 
 def load_moe_block(

@@ -12,11 +12,13 @@ from jax.typing import ArrayLike
 from tpu_moe import checks
 from tpu_moe.layer import AnyExperts, Shared, fused_moe_gmm
 from tpu_moe.parallel import Parallel
-from tpu_moe.projection import pick_layer
+from tpu_moe.pytree import exportable
 from tpu_moe.routing import Routing, route
-from tpu_moe_kernels.operands import RouterOptions, static
+from tpu_moe.weights.stored import pick_layer
+from tpu_moe_kernels.interface.operands import RouterOptions, static
 
 
+@exportable
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False, kw_only=True)
 class MoeBlock:

@@ -8,7 +8,7 @@ from tpu_moe import activations
 from tpu_moe.checkpoints.families import FAMILIES, MULTIMODAL, Family
 from tpu_moe.checkpoints.fields import REQUIRED, Fields
 from tpu_moe.shapes import SIZE_NAMES, LayerShape
-from tpu_moe_kernels.operands import Activation, RouterOptions
+from tpu_moe_kernels.interface.operands import Activation, RouterOptions
 
 HIDDEN_ACTS = {
     "silu": "silu",

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tpu_moe.checkpoints.linear import FLOATS, Linear, Parts
-from tpu_moe.pytree import assemble
-from tpu_moe.quantization import Quantized
+from tpu_moe.weights.quantized import Quantized
 
 Decoder = Callable[[Parts], Quantized]
 Block = tuple[int | None, int | None]  # the (inputs, outputs) that share a scale; None is the whole axis
@@ -170,8 +169,7 @@ def _quantized(
     values: np.ndarray, scale: np.ndarray, block: tuple[int, int], **others: np.ndarray | None
 ) -> Quantized:
     """One matrix, with no expert axis and with its arrays still on the host."""
-    fields = dict.fromkeys(["zero_point", "group_index", "global_scale"]) | others
-    return assemble(Quantized, values=values, scale=scale, block_shape=block, **fields)
+    return Quantized.unchecked(values, scale, block_shape=block, **others)
 
 
 def _fp4(parts: Parts, part: str, group: int, global_scale: np.ndarray | None) -> Quantized:

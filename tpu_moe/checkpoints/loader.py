@@ -14,6 +14,7 @@ from tpu_moe.checkpoints.reader import Reader
 from tpu_moe.checkpoints.schemes import Scheme
 from tpu_moe.layer import AnyExperts
 from tpu_moe.parallel import Parallel, place_from
+from tpu_moe_kernels.interface.backend import Problem
 
 
 def load(
@@ -57,7 +58,7 @@ def load(
     # Appending the shared expert to the routed ones saves two kernel launches and a pass over the output.
     # It does not pay on XLA, which would read it again for each tile, or on a mesh, where one shard would
     # get all of its work.
-    backend = backends.choose(None, ("gmm",), "bfloat16" if dtype is None else dtype, ()).backend
+    backend = backends.choose(None, Problem(("gmm",), "bfloat16" if dtype is None else dtype))
     routed, shared = modules.experts, modules.shared
     if backend.name != "xla" and parallel is None and shared and reader.are_alike(routed[0], shared):
         routed, shared = [*routed, shared], None

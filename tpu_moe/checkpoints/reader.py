@@ -22,11 +22,10 @@ from jax import Array, lax
 from tpu_moe.checkpoints.linear import FLOATS, Linear, Parts
 from tpu_moe.checkpoints.modules import Expert
 from tpu_moe.checkpoints.schemes import HostMatrix, Scheme, decode
-from tpu_moe.experts import Experts
-from tpu_moe.projection import Matrix
-from tpu_moe.pytree import updated
-from tpu_moe.quantization import Quantized
-from tpu_moe_kernels.operands import Activation
+from tpu_moe.weights.experts import Experts
+from tpu_moe.weights.quantized import Quantized
+from tpu_moe.weights.stored import Matrix
+from tpu_moe_kernels.interface.operands import Activation
 
 EVERYTHING = slice(None)
 PROGRESS_DELAY_SECONDS = 1.0
@@ -174,7 +173,7 @@ def _cut(matrix: HostMatrix, *cuts: slice) -> HostMatrix:
         for (start, stop, _), block in zip(spans, matrix.block_shape, strict=True)
     )
     scale, zero_point = jax.tree.map(lambda a: a[blocks], (matrix.scale, matrix.zero_point))
-    return updated(matrix, values=matrix.values[cuts], scale=scale, zero_point=zero_point)
+    return matrix.replace(values=matrix.values[cuts], scale=scale, zero_point=zero_point)
 
 
 def _copy(target: np.ndarray, source: np.ndarray) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from tpu_moe.checkpoints.fields import Fields
 from tpu_moe.checkpoints.formats import Block, Decoder, gpt_oss_mxfp4
 from tpu_moe.checkpoints.linear import FLOATS, Linear, Parts
-from tpu_moe.quantization import Quantized
+from tpu_moe.weights.quantized import Quantized
 
 HostMatrix = np.ndarray | Quantized
 

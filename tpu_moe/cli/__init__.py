@@ -1,8 +1,6 @@
 """`python -m tpu_moe`. Each command is a module with a docstring, `add_arguments(parser)` and `run(args)`."""
 
 import argparse
-import signal
-import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -24,13 +22,6 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """With no `argv` it is the process's own program, which Ctrl-C or a closed pipe ends at once."""
-    if argv is None:
-        # Python's own handlers print a traceback, and only once XLA has finished compiling or running.
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        if sys.platform != "win32":
-            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-
     parser = _Parser(prog="tpu-moe", description="Mixture-of-Experts kernels for JAX.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():

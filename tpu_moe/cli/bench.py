@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     counts = sorted(set(args.tokens))
     for tokens in counts:
         memory.check_fit(layer, tokens, device)
-    names = [backends.choose(name, ("gmm",), layer.dtype, ()).backend.name for name in args.backend or [None]]
+    names = [backends.choose(name, layer.problem).name for name in args.backend or [None]]
     kernel_sets = [kernels for name in dict.fromkeys(names) for kernels in kernel_sets_of(name)]
     with memory.naming_exhaustion():
         results = list(_measure(layer, kernel_sets, counts, device))

@@ -14,11 +14,12 @@ import numpy as np
 from jax import Array, lax
 
 from tpu_moe import reference
-from tpu_moe.experts import Experts
 from tpu_moe.layer import fused_moe_gmm
 from tpu_moe.routing import Routing, route
 from tpu_moe.shapes import LayerShape
-from tpu_moe_kernels import hopper
+from tpu_moe.weights.experts import Experts
+from tpu_moe_kernels.gpu import hopper
+from tpu_moe_kernels.interface.backend import Problem
 
 RUNS = 5  # after one to warm up. A GPU slows under sustained load, so there are few.
 HOST_TIMED_SECONDS = 0.05  # long enough to dwarf the host's time to wake up
@@ -66,7 +67,7 @@ class Chain:
     def _clock(self, start: Array | None) -> Any:
         if not self._has_clock:
             return None
-        from tpu_moe_kernels.hopper.clock import nanoseconds_since
+        from tpu_moe_kernels.gpu.common.clock import nanoseconds_since
 
         return nanoseconds_since(start)
 
@@ -115,6 +116,10 @@ class Workload:
     @property
     def local_experts(self) -> int:
         return self.shape.num_experts // self.shards
+
+    @property
+    def problem(self) -> Problem:
+        return Problem(("gmm",), self.dtype, experts=self.local_experts, top_k=self.shape.top_k)
 
     def random_experts(self) -> Experts:
         """Made and quantised one at a time. Call it under `jax.jit`, or `jax.eval_shape` for the shapes."""

@@ -11,7 +11,7 @@ from jax import Array
 
 import tpu_moe
 from tpu_moe import reference
-from tpu_moe.quantization import DEFAULT_BLOCK_SHAPES
+from tpu_moe.weights.formats import FORMATS
 
 # No tile divides the token count, so each kernel meets an edge.
 TOKENS, HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 50, 512, 256, 8, 3
@@ -139,7 +139,7 @@ def all_cases(*, long_batch: bool) -> Iterator[Case]:
         "one token": functools.partial(_layer, tokens=1),
         **({f"{LONG_BATCH} tokens": functools.partial(_layer, tokens=LONG_BATCH)} if long_batch else {}),
         "shard, biases, shared": _layer_with_extras,
-        **{name: functools.partial(_quantized_layer, format=name) for name in DEFAULT_BLOCK_SHAPES},
+        **{name: functools.partial(_quantized_layer, format=name) for name in FORMATS},
         "int4, zero points": functools.partial(_quantized_layer, format="int4", zero_point=True),
     }
     for name, run in layers.items():

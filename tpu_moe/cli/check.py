@@ -9,6 +9,7 @@ import numpy as np
 from tpu_moe import backends, reference
 from tpu_moe.cli.cases import Case, Inputs, all_cases
 from tpu_moe.cli.kernel_sets import KernelSet, kernel_sets_of
+from tpu_moe_kernels.interface.backend import Problem
 
 SIMULATED_CHIPS = ("v5p", "v6e", "v7x")
 ROW_ALLOWANCE = 4  # one row may be this many times worse than the whole
@@ -26,10 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    native = backends.choose(None, (), "bfloat16", ())
-    print(f"JAX {jax.__version__}. Back end: {native.backend.name}, since {native.reason}")
+    native = backends.choose(None, Problem((), "bfloat16"))
+    print(f"JAX {jax.__version__}. Back end: {native.name}, since {native.reason}")
     passed = failed = 0
-    for kernels in _kernel_sets(native.backend.name, args.simulate):
+    for kernels in _kernel_sets(native.name, args.simulate):
         for case in all_cases(long_batch=kernels.simulated_chip is None):
             label = f"{kernels!s:17} {case.name:29} {case.dtype:9}"
             is_repeat = kernels.version == "v1" and not case.has_versions
@@ -60,8 +61,8 @@ def _judge(kernels: KernelSet, case: Case) -> tuple[bool | None, str]:
     """Whether the result is right, or None if the back end has no such kernel, and what to print."""
     try:
         with kernels.active():
-            backend = backends.choose(kernels.backend, (), case.dtype, ()).backend
-            if refusal := backend.refusal(case.method, case.dtype):
+            backend = backends.choose(kernels.backend, Problem((), "bfloat16"))
+            if refusal := backend.refusal(Problem((case.method,), case.dtype)):
                 return None, f"no kernel: {refusal}"
             error = _error(*case.run(Inputs(kernels.backend, case.dtype, np.random.default_rng(0))))
     except Exception as failure:  # the other kernels still deserve their verdict

@@ -44,7 +44,7 @@ def by_device_kind(kind: str) -> Chip | None:
         return None
 
     from tpu_moe_kernels.simulator import chips
-    from tpu_moe_kernels.tensor_core.chip import chip_info
+    from tpu_moe_kernels.tpu.tensor_core.chip import chip_info
 
     version = chip_info(kind).chip_version  # a chip has several spellings
     return next((by_name(tpu.name) for tpu in chips.ALL_CHIPS if tpu.info.chip_version == version), None)

@@ -8,8 +8,8 @@ from pathlib import Path
 import jax.numpy as jnp
 
 from tpu_moe.cli.benchmarking import Workload
-from tpu_moe.quantization import DEFAULT_BLOCK_SHAPES
 from tpu_moe.shapes import LayerShape
+from tpu_moe.weights.formats import FORMATS
 
 GRANITE = LayerShape(hidden=1024, intermediate=512, num_experts=32, top_k=8)
 
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a config.json, its folder, or an id on the Hugging Face Hub (default: Granite 3.1 1B's shape)",
     )
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    parser.add_argument("--quantize", choices=list(DEFAULT_BLOCK_SHAPES), help="the format of the weights")
+    parser.add_argument("--quantize", choices=list(FORMATS), help="the format of the weights")
     parser.add_argument("--fp8-activations", action="store_true", help="quantise the matmuls' inputs too")
     parser.add_argument("--shards", type=positive, default=1, help="take one of this many expert shards")
 

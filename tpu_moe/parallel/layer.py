@@ -12,7 +12,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,19 +21,19 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
-from tpu_moe import backends, checks
-from tpu_moe.experts import Experts
-from tpu_moe.gradients import sums
-from tpu_moe.parallel import mesh
-from tpu_moe.parallel.mesh import Parallel
-from tpu_moe.parallel.placement import ShardedExperts, access
-from tpu_moe.transforms import Operation
-from tpu_moe_kernels.backend import Backend
-from tpu_moe_kernels.operands import Rows, ScaledRows
-from tpu_moe_kernels.xla import dequantize_rows, vary_like
-
-if TYPE_CHECKING:
-    from tpu_moe.routing import Routing
+from tpu_moe import checks, gradient_sums, mesh
+from tpu_moe._jax.primitive import Call
+from tpu_moe.gradient_sums import Carried
+from tpu_moe.mesh import Parallel
+from tpu_moe.operation import tracing
+from tpu_moe.parallel.placement import for_call, for_shared
+from tpu_moe.parallel.sharded import ShardedExperts
+from tpu_moe.routing import Routing
+from tpu_moe.weights.experts import Experts
+from tpu_moe_kernels.interface.backend import Backend
+from tpu_moe_kernels.interface.manual_axes import vary_like
+from tpu_moe_kernels.interface.operands import Rows, ScaledRows, local_experts
+from tpu_moe_kernels.interface.rows import dequantize_rows
 
 MOST_BFLOAT16_TERMS = 8
 """A collective that rounds each addition to bfloat16 leaves the layer's accuracy a margin up to here."""
@@ -44,8 +44,8 @@ MOST_BFLOAT16_TERMS = 8
 class _Batch:
     """Every array has a row for each token."""
 
-    x: Rows | sums.Held
-    routing: "Routing"
+    x: Rows | Carried
+    routing: Routing
     shared_gate: Array | None
 
 
@@ -56,12 +56,26 @@ def reduction_dtype(parallel: Parallel, top_k: int, has_shared: bool, out_dtype:
     return out_dtype if is_safe or not (parallel.reduce and parallel.weight_axes) else jnp.float32
 
 
-@backends.compiled("fused_moe_gmm_on_mesh", transformed=True)
+def _in_tracing_context(function: Callable[..., Array]) -> Callable[..., Array]:
+    @functools.wraps(function)
+    def traced(backend: Backend, *arrays: Any, **options: Any) -> Array:
+        # Inside a caller's shard_map, every array then varies over the same of its axes.
+        with tracing(backend):
+            varied = gradient_sums.varied(arrays, arrays)
+            return function(backend, *gradient_sums.map_leaves(gradient_sums.detached, varied), **options)
+
+    return traced
+
+
+@functools.partial(
+    jax.jit, static_argnums=0, static_argnames=("layer", "parallel", "fp8_activations", "out_dtype")
+)
+@_in_tracing_context
 def layer_on_mesh(
     backend: Backend,
     x: Array,
     experts: Experts | ShardedExperts,
-    routing: "Routing",
+    routing: Routing,
     shared: Experts | ShardedExperts | None,
     shared_gate: Array | None,
     expert_offset: Array | None,
@@ -72,9 +86,16 @@ def layer_on_mesh(
     out_dtype: DTypeLike,
 ) -> Array:
     """Spreads `layer`, which takes the same arguments and runs on one device, over `parallel`."""
-    reach = functools.partial(access, backend, parallel=parallel, fp8_activations=fp8_activations)
-    weights = [reach(experts, shared=False)] + ([] if shared is None else [reach(shared, shared=True)])
-    cut, tokens = weights[0].cut, math.prod(x.shape[:-1])
+    # Each set of experts, with the axes that split it.
+    weights = [
+        (for_call(backend, experts, parallel, shared=False, fp8_activations=fp8_activations), parallel)
+    ]
+    if shared is not None:
+        split = for_shared(parallel)
+        weights.append(
+            (for_call(backend, shared, split, shared=True, fp8_activations=fp8_activations), split)
+        )
+    cut, tokens = weights[0][0].cut, math.prod(x.shape[:-1])
     chunks, chunk_size = parallel.chunks(tokens)
     padded_tokens = parallel.size(parallel.token_axes) * chunks * chunk_size
     part_dtype = reduction_dtype(parallel, routing.ids.shape[-1], shared is not None, out_dtype)
@@ -83,10 +104,12 @@ def layer_on_mesh(
     out_shape = (*parts, *x.shape[:-1], experts.hidden_size)
 
     def on_device(batch: _Batch, arrays: list[Experts]) -> Array:
-        shards = [weight.own_shard(part) for weight, part in zip(weights, arrays, strict=True)]
+        shards = [
+            weight.own_shard(split, part) for (weight, split), part in zip(weights, arrays, strict=True)
+        ]
         every_axis = batch, mesh.shard_index(parallel.weight_axes)
-        own = sums.varied(shards, every_axis, uses=chunks)
-        batch = dataclasses.replace(batch, x=sums.varied(batch.x, every_axis))
+        own = gradient_sums.varied(shards, every_axis, uses=chunks)
+        batch = dataclasses.replace(batch, x=gradient_sums.varied(batch.x, every_axis))
         first_expert = (
             mesh.shard_index(parallel.expert_axes) * cut.shard_experts if parallel.expert_axes else None
         )
@@ -116,35 +139,38 @@ def layer_on_mesh(
         if tokens == 0:
             return jnp.zeros(out_shape, out_dtype)
         batch = _flat_and_padded(batch, padded_tokens, cut.num_experts, expert_offset)
-        in_specs = P(parallel.token_axes), [weight.specs for weight in weights]
-        y = mesh.on_each_device(parallel, on_device, in_specs, _out_spec(parallel))(batch, arrays)
+        in_specs = P(parallel.token_axes), [weight.specs(split) for weight, split in weights]
+        y = mesh.on_each_device(parallel.mesh, on_device, in_specs, _out_spec(parallel))(batch, arrays)
         return y.reshape(*parts, padded_tokens, -1)[..., :tokens, :].reshape(out_shape)
 
     spec = jax.typeof(x).sharding.spec
     if not parallel.reduce:
         spec = P(
-            *mesh.explicit_part(parallel, P(parallel.weight_axes)),
-            *mesh.explicit_part(parallel, spec, without=parallel.weight_axes),
+            *mesh.explicit_part(parallel.mesh, P(parallel.weight_axes)),
+            *mesh.explicit_part(parallel.mesh, spec, without=parallel.weight_axes),
         )
-    arrays = [weight.arrays for weight in weights]
+    arrays = [weight.shards for weight, _ in weights]
     return mesh.with_auto_axes(
-        parallel, on_mesh, spec, _Batch(x, routing, shared_gate), arrays, expert_offset
+        parallel.mesh, on_mesh, spec, _Batch(x, routing, shared_gate), arrays, expert_offset
     )
 
 
 def _flat_and_padded(batch: _Batch, rows: int, num_experts: int, expert_offset: Array | None) -> _Batch:
     """With `rows` tokens. Padding tokens, and ids that would reach a padding expert, get the id -1."""
     x, routing = batch.x, batch.routing
-    assert not isinstance(x, ScaledRows | sums.Held)
+    assert not isinstance(x, ScaledRows | Carried)
     tokens = math.prod(x.shape[:-1])
 
     def flat(array: Array, fill: int = 0) -> Array:
-        return mesh.pad_rows(array.reshape(tokens, array.size // tokens), rows, fill)
+        array = array.reshape(tokens, array.size // tokens)
+        return array if rows == tokens else jnp.pad(array, ((0, rows - tokens), (0, 0)), constant_values=fill)
 
-    ids = checks.as_int32(routing.ids) - (0 if expert_offset is None else expert_offset)
+    ids = local_experts(
+        checks.as_int32(routing.ids), 0 if expert_offset is None else expert_offset, num_experts
+    )
     routing = dataclasses.replace(
         routing,
-        ids=flat(jnp.where(ids < num_experts, ids, -1), -1),
+        ids=flat(ids, -1),
         weights=flat(routing.weights.astype(jnp.float32)),
         valid=None if routing.valid is None else flat(routing.valid),
     )
@@ -191,15 +217,19 @@ def _gather(backend: Backend, parallel: Parallel, fp8_activations: bool, batch: 
     # Tokens that the matmul will quantise lose nothing by travelling so.
     if fp8_activations or parallel.gather_dtype is not None:
         refusal = " with fp8 activations or an fp8 gather; leave activation_dtype and gather_dtype out"
-        rows = Operation("fused_moe_gmm", backend.quantize_rows, refusal)(sums.plain(x))
+        rows = Call(name="fused_moe_gmm", function=backend.quantize_rows, refusal=refusal)(
+            gradient_sums.detached(x)
+        )
         values, scale = rows.values, rows.scale
     backend.report("all_gather", f"tokens as {values.dtype}, and their routes, over {', '.join(axes)}")
 
-    values = sums.copied(lambda own: lax.all_gather(own, axes, tiled=True), values, parallel.size(axes))
+    values = gradient_sums.copied(
+        lambda own: lax.all_gather(own, axes, tiled=True), values, parallel.size(axes)
+    )
     scale, routing, gate = _gather_as_words((scale, batch.routing, batch.shared_gate), axes)
     if scale is None:
         return _Batch(values, routing, gate)
-    rows = ScaledRows(sums.plain(values), scale)
+    rows = ScaledRows(gradient_sums.detached(values), scale)
     return _Batch(rows if fp8_activations else dequantize_rows(rows).astype(x.dtype), routing, gate)
 
 

@@ -18,6 +18,10 @@ class Chip:
     tensor_cores: int = 1
 
     @property
+    def device(self) -> AbstractDevice:
+        return AbstractDevice(device_kind=self.device_kind, num_cores=self.tensor_cores, platform="tpu")
+
+    @property
     def info(self) -> pltpu.TpuInfo:
         """What `pltpu.get_tpu_info()` answers on this chip."""
         version = pltpu.ChipVersion("7x" if self.name == "v7x" else self.name)
@@ -39,8 +43,7 @@ def chip_mesh(
     chip: str, axes: Mapping[str, int] | None = None, axis_type: AxisType = AxisType.Auto
 ) -> AbstractMesh:
     """A mesh of chips that need not exist, such as `chip_mesh("v7x", {"expert": 8})`."""
-    found, axes = find_chip(chip, ALL_CHIPS), axes or {}
-    device = AbstractDevice(device_kind=found.device_kind, num_cores=found.tensor_cores, platform="tpu")
+    device, axes = find_chip(chip, ALL_CHIPS).device, axes or {}
     return AbstractMesh(tuple(axes.values()), tuple(axes), (axis_type,) * len(axes), abstract_device=device)
 
 

@@ -8,8 +8,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc as plsc
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
+from tpu_moe_kernels._jax.simulation import expand_pipeline, inputs_of
 from tpu_moe_kernels.simulator.errors import UnsupportedKernelError
-from tpu_moe_kernels.simulator.jax_internals import expand_pipeline, inputs_of
 
 
 @dataclass

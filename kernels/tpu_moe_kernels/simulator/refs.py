@@ -8,9 +8,9 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from tpu_moe_kernels._jax.simulation import AbstractRef, TransformedRef
 from tpu_moe_kernels.simulator.bits import bit_width
 from tpu_moe_kernels.simulator.errors import UnsupportedKernelError
-from tpu_moe_kernels.simulator.jax_internals import AbstractRef, TransformedRef
 
 Scalar = int | Var
 

@@ -11,14 +11,14 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 from jax.sharding import AbstractMesh
 
+from tpu_moe_kernels._jax.simulation import inputs_of, location
+from tpu_moe_kernels.interface.sizes import round_up
 from tpu_moe_kernels.simulator.alignment import TILE_COLUMNS, TILE_ROWS, alignment_demands
 from tpu_moe_kernels.simulator.bits import bit_width
 from tpu_moe_kernels.simulator.chips import targeting, trace_for_chip
 from tpu_moe_kernels.simulator.errors import HardwareRuleError
-from tpu_moe_kernels.simulator.jax_internals import inputs_of, location
 from tpu_moe_kernels.simulator.kernel import Kernel, parse_kernel
 from tpu_moe_kernels.simulator.refs import Space, is_ref, parse_dma, space_of
-from tpu_moe_kernels.sizes import round_up
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import mlir
 
-from tpu_moe_kernels.simulator import jax_internals
+from tpu_moe_kernels._jax import simulation as jax_internals
+from tpu_moe_kernels.interface.backend import emulated_device
 from tpu_moe_kernels.simulator.bits import unwritten
 from tpu_moe_kernels.simulator.chips import SPARSE_CORE_CHIPS, Chip, find_chip
 from tpu_moe_kernels.simulator.kernel import parse_kernel
@@ -64,7 +65,7 @@ class _ThreadSettings(threading.local):
 
     def apply(self, block: Simulation) -> None:
         self.stack.append((block, undo := contextlib.ExitStack()))
-        undo.enter_context(_chip(block.chip))
+        undo.enter_context(emulated_device(block.chip.device))
         undo.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
 
     def undo_ended(self) -> None:
@@ -72,7 +73,6 @@ class _ThreadSettings(threading.local):
             self.stack.pop()[1].close()
 
 
-_chip = jax.make_user_context(None)
 _settings = _ThreadSettings()
 _entered_blocks: ContextVar[tuple[Simulation, ...]] = ContextVar("entered_blocks", default=())
 _open_blocks: set[Simulation] = set()  # of all threads
@@ -81,7 +81,7 @@ _lock = threading.Lock()
 
 def active_chip() -> Chip | None:
     """The chip that this thread is simulating, if any."""
-    return _chip.value
+    return next((chip for chip in SPARSE_CORE_CHIPS if chip.device == emulated_device.value), None)
 
 
 @contextlib.contextmanager

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from tpu_moe_kernels._jax.simulation import AbstractRef
 from tpu_moe_kernels.simulator.bits import bit_width
-from tpu_moe_kernels.simulator.jax_internals import AbstractRef
 
 
 class Value(NamedTuple):

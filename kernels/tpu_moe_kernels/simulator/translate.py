@@ -14,9 +14,9 @@ import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
+from tpu_moe_kernels._jax.simulation import inputs_of, location
 from tpu_moe_kernels.simulator import arithmetic
 from tpu_moe_kernels.simulator.errors import UnsupportedKernelError
-from tpu_moe_kernels.simulator.jax_internals import inputs_of, location
 from tpu_moe_kernels.simulator.kernel import Kernel
 from tpu_moe_kernels.simulator.memory import Layout
 from tpu_moe_kernels.simulator.refs import Space, is_ref, parse_ref, space_of

@@ -1,7 +1,7 @@
-"""`XlaBackend`. A subclass that has kernels for some operations inherits the rest."""
+"""`XlaBackend`: every operation, for any device, dtype and format. It reports each step as "xla_..."."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import jax
@@ -9,20 +9,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from tpu_moe_kernels.backend import Backend
-from tpu_moe_kernels.operands import (
-    Activation,
+from tpu_moe_kernels.interface.backend import Backend, Problem
+from tpu_moe_kernels.interface.operands import (
+    Epilogue,
     Gathered,
+    Product,
     RouterOptions,
     Rows,
     ScaledRows,
     SortedRoutes,
-    Transposed,
-    Weight,
-    Weights,
-    alone,
+    values_of,
 )
-from tpu_moe_kernels.xla import formats, routing
+from tpu_moe_kernels.interface.rows import float16_factors, quantize_rows, saturate
+from tpu_moe_kernels.interface.weight import PLAIN, Layout, Weight, Weights
+from tpu_moe_kernels.xla import routing
 from tpu_moe_kernels.xla.gmm import choose_tile_rows, gmm, weight_gradient
 
 
@@ -38,6 +38,14 @@ def rmsnorm(x: Array, weight: Array, eps: float, weight_offset: float) -> Array:
 @dataclass(frozen=True, kw_only=True)
 class XlaBackend(Backend):
     name: ClassVar[str] = "xla"
+    is_fallback: bool = False  # nobody asked for it by name
+    unrolls_search: bool = False  # it spares an accelerator a loop, but a CPU compiles it very slowly
+
+    def refusal(self, problem: Problem) -> None:
+        return None
+
+    def layout_for(self, weight: Weight, *, transposed: bool = False) -> Layout:
+        return PLAIN
 
     def _step(self, kernel: str, detail: str = "") -> AbstractContextManager[Any]:
         """Reports a step, and gives its name to the operations inside the `with` block."""
@@ -52,7 +60,7 @@ class XlaBackend(Backend):
 
     def sort_routes(self, ids: Array, num_experts: int, expert_offset: Array | None) -> SortedRoutes:
         with self._step("xla_sort_routes", f"{ids.size} routes over {num_experts} experts"):
-            return routing.sort_routes(ids, num_experts, expert_offset)
+            return routing.sort_routes(ids, num_experts, expert_offset, unrolled=self.unrolls_search)
 
     def gather(self, x: Array, indices: Array, start: Array, end: Array) -> Array:
         with self._step("xla_gather"):
@@ -60,6 +68,8 @@ class XlaBackend(Backend):
 
     def gather_reduce(self, x: Array, rows: Array, weights: Array, out_dtype: DTypeLike) -> Array:
         with self._step("xla_gather_reduce"):
+            # Given constant rows, XLA would drop the mask and round the sum another way.
+            rows, weights = lax.optimization_barrier((rows, weights))
             terms = take_rows(x, rows).astype(jnp.float32) * weights[:, :, None]
             return jnp.where(rows[:, :, None] >= 0, terms, 0.0).sum(axis=1).astype(out_dtype)
 
@@ -68,61 +78,12 @@ class XlaBackend(Backend):
         lhs: Rows,
         weights: Weights,
         group_sizes: Array,
-        *,
-        out_dtype: DTypeLike,
+        epilogue: Epilogue,
         first_row: Array | None = None,
-        row_scale: Array | None = None,
-        activation: Activation | None = None,
-    ) -> Rows:
-        tile_rows = choose_tile_rows(len(jax.tree.leaves(lhs)[0]), len(group_sizes))
+    ) -> Product:
+        tile_rows = choose_tile_rows(len(values_of(lhs)), len(group_sizes))
         with self._step("xla_gmm", f"a loop over the {tile_rows}-row tiles that hold rows"):
-            return gmm(
-                lhs,
-                weights,
-                group_sizes,
-                tile_rows=tile_rows,
-                out_dtype=out_dtype,
-                first_row=first_row,
-                row_scale=row_scale,
-                activation=activation,
-            )
-
-    def gather_gmm(
-        self,
-        x: Rows,
-        weights: Weights,
-        routes: SortedRoutes,
-        *,
-        out_dtype: DTypeLike,
-        row_scale: Array | None = None,
-        activation: Activation | None = None,
-    ) -> Rows:
-        tokens, filled = routes.token_of_row, routes.group_sizes.sum(dtype=jnp.int32)
-        rows: Rows
-        if isinstance(x, ScaledRows):
-            # The scales are too narrow for a kernel that moves whole rows.
-            rows = ScaledRows(self.gather(x.values, tokens, jnp.int32(0), filled), take_rows(x.scale, tokens))
-        else:
-            rows = self.gather(x, tokens, jnp.int32(0), filled)
-        return self.gmm(
-            rows, weights, routes.group_sizes, out_dtype=out_dtype, row_scale=row_scale, activation=activation
-        )
-
-    def gmm_reduce(
-        self,
-        hidden: Rows,
-        weight: Weight | Transposed,
-        routes: SortedRoutes,
-        route_weights: Array,
-        *,
-        row_dtype: DTypeLike,
-        out_dtype: DTypeLike,
-        row_scale: Array | None = None,
-    ) -> Array:
-        rows = self.gmm(hidden, alone(weight), routes.group_sizes, out_dtype=row_dtype, row_scale=row_scale)
-        assert not isinstance(rows, ScaledRows)
-        sum_dtype = out_dtype if jnp.dtype(out_dtype) == rows.dtype else jnp.float32
-        return self.gather_reduce(rows, routes.row_of_route, route_weights, sum_dtype).astype(out_dtype)
+            return gmm(lhs, weights, group_sizes, epilogue, first_row, tile_rows=tile_rows)
 
     def weight_gradient(
         self,
@@ -134,7 +95,7 @@ class XlaBackend(Backend):
         first_row: Array | None = None,
         parts: int = 1,
     ) -> tuple[Array, ...]:
-        lhs, rhs = self._rows(lhs), self._rows(rhs)
+        lhs, rhs = self.rows_of(lhs), self.rows_of(rhs)
         tile_rows = choose_tile_rows(len(lhs), len(group_sizes))
         with self._step("xla_weight_gradient", f"a loop over each group's {tile_rows}-row tiles"):
             return weight_gradient(
@@ -147,36 +108,15 @@ class XlaBackend(Backend):
                 parts=parts,
             )
 
-    def _rows(self, rows: Array | Gathered) -> Array:
-        if not isinstance(rows, Gathered):
-            return rows
-        filled = rows.routes.group_sizes.sum(dtype=jnp.int32)
-        return self.gather(rows.x, rows.routes.token_of_row, jnp.int32(0), filled)
-
-    def _decoded(self, weight: Weight, groups: int, dtype: DTypeLike) -> Weight:
-        """A quantised weight as plain floats with no bias, for a kernel that cannot read it transposed."""
-        if weight.scale is None:
-            return weight
-        self.report("weight_copy", f"the backward pass decodes the weights to {jnp.dtype(dtype)}")
-        first, weight = weight.first_expert, replace(weight, first_expert=None)
-        if first is not None:  # only this layer of a stack
-            weight = jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, first, groups), weight)
-        weight = self.unpack(weight)
-        assert weight.scale is not None and weight.block_shape is not None
-        values = formats.decode(
-            weight.values, weight.scale, weight.zero_point, weight.global_scale, weight.block_shape
-        )
-        values = values[:, :, weight.first_column : weight.first_column + weight.width].astype(dtype)
-        return Weight(values=values, depth=weight.depth, width=weight.width)
-
     def quantize_rows(self, x: Array) -> ScaledRows:
         with self._step("xla_quantize_rows"):
-            return formats.quantize_rows(x)
+            return quantize_rows(x)
 
     def narrow_rows(self, x: Array) -> tuple[Array, Array]:
-        x = x.astype(jnp.float32)
-        factor, inverse = formats.float16_factors(jnp.abs(x).max(axis=1))
-        return (x * factor[:, None]).astype(jnp.float16), inverse
+        with self._step("xla_narrow_rows"):
+            x = x.astype(jnp.float32)
+            factor, inverse = float16_factors(jnp.abs(x).max(axis=1))
+            return (x * factor[:, None]).astype(jnp.float16), inverse
 
     def sum_reduce(self, x: Array, factor: float | Array) -> Array:
         with self._step("xla_sum_reduce"):
@@ -191,9 +131,7 @@ class XlaBackend(Backend):
                 scaled *= multipliers[:, :, None]
             if out is None:
                 out = jnp.zeros((rows.size, x.shape[1]), out_dtype)
-            return out.at[rows].set(
-                formats.saturate(scaled, out_dtype), mode="drop", wrap_negative_indices=False
-            )
+            return out.at[rows].set(saturate(scaled, out_dtype), mode="drop", wrap_negative_indices=False)
 
     def add_rmsnorm(
         self, x: Array, residual: Array, weight: Array, eps: float, weight_offset: float

@@ -15,9 +15,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from tpu_moe_kernels.operands import Activation, Rows, Transposed, Weight, Weights
-from tpu_moe_kernels.xla.formats import FP8, decode, dequantize_rows, quantize_rows
-from tpu_moe_kernels.xla.manual_axes import vary_like
+from tpu_moe_kernels.interface.manual_axes import vary_like
+from tpu_moe_kernels.interface.operands import Epilogue, Product, Rows, values_of
+from tpu_moe_kernels.interface.rows import FP8, dequantize_rows, quantize_rows
+from tpu_moe_kernels.interface.weight import Transposed, Weight, Weights
 
 MAX_TILE_ROWS = 256
 
@@ -34,25 +35,28 @@ def gmm(
     lhs: Rows,
     weights: Weights,
     group_sizes: Array,
+    epilogue: Epilogue,
+    first_row: Array | None,
     *,
     tile_rows: int,
-    out_dtype: DTypeLike,
-    first_row: Array | None,
-    row_scale: Array | None,
-    activation: Activation | None,
-) -> Rows:
-    rows = len(jax.tree.leaves(lhs)[0])
+) -> Product:
+    rows = len(values_of(lhs))
     group_ends = jnp.cumsum(group_sizes, dtype=jnp.int32) + (0 if first_row is None else first_row)
     tiles_in_group = -(-group_sizes // tile_rows)
     tile_ends = jnp.cumsum(tiles_in_group, dtype=jnp.int32)
 
-    def compute(group: Array | int, start: Array | int) -> Rows:
-        tile, scale = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, tile_rows), (lhs, row_scale))
-        products = [_product(dequantize_rows(tile), weight, group, scale) for weight in weights]
-        result = products[0] if activation is None else activation(*products)
-        return quantize_rows(result) if jnp.dtype(out_dtype) == FP8 else result.astype(out_dtype)
+    def compute(group: Array | int, start: Array | int) -> Product:
+        tile, own = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, tile_rows), (lhs, epilogue))
+        products = [_product(dequantize_rows(tile), weight, group, own.row_scale) for weight in weights]
+        if own.addends is not None:
+            products = [product + addend for product, addend in zip(products, own.addends, strict=True)]
+        result = products[0] if own.activation is None else own.activation(*products)
+        out = quantize_rows(result) if jnp.dtype(own.out_dtype) == FP8 else result.astype(own.out_dtype)
+        if own.saved_dtype is None:
+            return Product(out)
+        return Product(out, tuple(product.astype(own.saved_dtype) for product in products))
 
-    def visit(tile: Array, out: Rows) -> Rows:
+    def visit(tile: Array, out: Product) -> Product:
         group = jnp.sum(tile_ends <= tile, dtype=jnp.int32)
         tiles_before = tile - (tile_ends[group] - tiles_in_group[group])
         first = group_ends[group] - group_sizes[group] + tiles_before * tile_rows
@@ -70,7 +74,7 @@ def gmm(
     out = jax.tree.map(
         lambda a: jnp.zeros((rows, a.shape[1]), a.dtype), jax.eval_shape(lambda: compute(0, 0))
     )
-    out = vary_like(out, (lhs, weights, group_ends, row_scale))
+    out = vary_like(out, (lhs, weights, group_ends, epilogue))
     return lax.fori_loop(jnp.int32(0), tile_ends[-1], visit, out)
 
 
@@ -110,37 +114,28 @@ def _product(tile: Array, weight: Weight | Transposed, group: Array | int, row_s
     """`row_scale * (tile @ weight.matrix(group)) + weight.bias(group)` in float32."""
     if isinstance(weight, Transposed):
         pairs = zip(jnp.split(tile, len(weight.parts), axis=1), weight.parts, strict=True)
-        terms = (_dot(columns, _matrix_and_bias(part, group)[0].T) for columns, part in pairs)
+        terms = (_times(columns, _of_group(part, group), transposed=True) for columns, part in pairs)
         product, bias = functools.reduce(jnp.add, terms), None
     else:
-        matrix, bias = _matrix_and_bias(weight, group)
-        product = _dot(tile, matrix)
+        own = _of_group(weight, group)
+        product, bias = _times(tile, own), None if own.bias is None else own.bias[own.columns]
     if row_scale is not None:
         product *= row_scale[:, None]
-    if bias is None:
-        return product
-    assert isinstance(weight, Weight)
-    return product + bias[_columns(weight)].astype(jnp.float32)
+    return product if bias is None else product + bias.astype(jnp.float32)
 
 
-def _columns(weight: Weight) -> slice:
-    return slice(weight.first_column, weight.first_column + weight.width)
-
-
-def _matrix_and_bias(weight: Weight, group: Array | int) -> tuple[Array, Array | None]:
-    """The group's matrix, decoded, and the bias of all the array's columns."""
+def _of_group(weight: Weight, group: Array | int) -> Weight:
     expert = group if weight.first_expert is None else group + weight.first_expert
     # XLA widens narrow types before it slices them. Without the barrier it moves that step out of the
     # loop, and so copies every expert's weights.
-    arrays = weight.values, weight.bias, weight.scale, weight.zero_point, weight.global_scale
-    arrays, expert = lax.optimization_barrier((arrays, expert))
-    matrix, bias, scale, zero_point, global_scale = jax.tree.map(
-        lambda a: lax.dynamic_index_in_dim(a, expert, keepdims=False), arrays
-    )
-    if scale is not None:
-        assert weight.block_shape is not None
-        matrix = decode(matrix, scale, zero_point, global_scale, weight.block_shape)
-    return matrix[:, _columns(weight)], bias
+    weight, expert = lax.optimization_barrier((weight.replace(first_expert=None), expert))
+    return jax.tree.map(lambda a: lax.dynamic_index_in_dim(a, expert, keepdims=False), weight)
+
+
+def _times(tile: Array, weight: Weight, *, transposed: bool = False) -> Array:
+    matrix, factor = weight.decoded(-1 if transposed else -2)
+    product = _dot(tile, matrix.T if transposed else matrix)
+    return product if factor is None else product * factor.ravel()
 
 
 def _dot(lhs: Array, rhs: Array) -> Array:

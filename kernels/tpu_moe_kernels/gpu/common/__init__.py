@@ -1,0 +1,1 @@
+"""The kernels and helpers that need nothing particular to one GPU architecture."""

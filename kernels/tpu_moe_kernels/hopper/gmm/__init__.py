@@ -1,1 +1,0 @@
-"""The grouped matmul. Start at `kernel.py`."""

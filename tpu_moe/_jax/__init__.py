@@ -1,0 +1,1 @@
+"""The only place in this package that knows JAX's internals."""

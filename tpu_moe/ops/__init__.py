@@ -1,0 +1,1 @@
+"""The operations other than the layer, each beside its backward pass."""

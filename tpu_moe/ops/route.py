@@ -1,0 +1,60 @@
+"""The router on one device. The choice of experts is constant, so only the weights have a gradient.
+
+The backward pass goes through the logarithms of the scores, which stay finite where the scores underflow.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from tpu_moe.operation import operation
+from tpu_moe_kernels.interface.backend import Backend
+from tpu_moe_kernels.interface.operands import RouterOptions
+
+_SOFTPLUS_IS_EXP_BELOW = -20.0  # to float32's precision
+
+
+def _log_sqrtsoftplus(logits: Array) -> Array:
+    is_small = logits < _SOFTPLUS_IS_EXP_BELOW
+    return 0.5 * jnp.where(is_small, logits, jnp.log(jax.nn.softplus(jnp.where(is_small, 0.0, logits))))
+
+
+LOG_SCORES: dict[str, Callable[[Array], Array]] = {
+    "softmax": jax.nn.log_softmax,
+    "sigmoid": jax.nn.log_sigmoid,
+    "sqrtsoftplus": _log_sqrtsoftplus,
+}
+
+
+@operation("route", per_token=("logits", "valid"), any_token_axes=True)
+def route_on_device(
+    backend: Backend, logits: Array, bias: Array | None, valid: Array | None, *, options: RouterOptions
+) -> tuple[Array, Array]:
+    shape = (*logits.shape[:-1], options.top_k)
+    if logits.size == 0:
+        return jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
+    bias = None if bias is None else bias.astype(jnp.float32)
+    valid = None if valid is None else valid.ravel()
+    ids, weights = backend.route(logits.reshape(-1, logits.shape[-1]), options, bias, valid)
+    return ids.reshape(shape), weights.reshape(shape)
+
+
+def _forward(backend: Backend, wanted: Any, logits: Array, *others: Any, options: RouterOptions) -> Any:
+    out = route_on_device.function(backend, logits, *others, options=options)
+    return out, (logits, *out)
+
+
+def _backward(backend: Backend, wanted: Any, residuals: Any, d_out: Any, *, options: RouterOptions) -> Any:
+    (logits, ids, weights), d_weights = residuals, d_out[1]
+    if options.renormalize and options.scale:
+        d_weights -= (d_weights * weights).sum(axis=-1, keepdims=True) / options.scale
+    is_chosen = ids[..., None] == jnp.arange(logits.shape[-1], dtype=jnp.int32)
+    d_log_scores = jnp.where(is_chosen, (d_weights * weights)[..., None], 0.0).sum(axis=-2)
+    (d_logits,) = jax.vjp(LOG_SCORES[options.score], logits.astype(jnp.float32))[1](d_log_scores)
+    return jnp.where(ids[..., :1] >= 0, d_logits, 0.0), None, None
+
+
+route_on_device.define_gradient(_forward, _backward)

@@ -76,6 +76,7 @@ class Operation:
             batched=self._batched,
             context=functools.partial(tracing, backend),
             export_error=self._export_error(backend),
+            has_kernels=not isinstance(backend, XlaBackend),
         )
         # Under shard_map, kernels then see operands that all vary over the same axes.
         with tracing(backend):

@@ -11,13 +11,13 @@ from jax import P
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding
 
 import tpu_moe
-from tests.conftest import HAS_HOPPER_KERNELS
 from tests.gradients import dense
 from tests.inputs import normal, random_layer
 from tests.parallel.meshes import make_mesh
-from tests.targets import Target, as_floats, assert_close
+from tests.targets import HAS_HOPPER_KERNELS, Target, as_floats, assert_close
 from tpu_moe import fused_moe_gmm, reference
 from tpu_moe_kernels.simulator import chip_mesh
+from tpu_moe_kernels.simulator.chips import targeting
 
 AUTO, EXPLICIT, T = AxisType.Auto, AxisType.Explicit, 16
 slow = pytest.mark.slow
@@ -212,12 +212,20 @@ def test_a_gather_of_some_rows_on_each_device():
     np.testing.assert_array_equal(np.asarray(gradient)[:, 0], np.bincount(rows[3:9], minlength=8))
 
 
-def test_a_mesh_that_only_jit_names_lowers_with_its_kernels():
-    mesh = chip_mesh("v7x", {"d": 4})
-    arguments = jax.eval_shape(lambda: random_layer(0, "bfloat16", T))
-    by_token, whole = shardings(mesh)
-    traced = jax.jit(fused_moe_gmm, in_shardings=(by_token, whole, by_token)).trace(*arguments)
-    assert "ragged_gather_v2" in traced.lower(lowering_platforms=("tpu",)).as_text()
+@pytest.mark.versions
+def test_a_mesh_that_only_jit_names():
+    def on(mesh):
+        by_token, whole = shardings(mesh)
+        return jax.jit(lambda *a: fused_moe_gmm(*a), in_shardings=(by_token, whole, by_token))
+
+    arguments = jax.tree.map(np.asarray, random_layer(0, "bfloat16", T))
+    with tpu_moe.simulate("v7x") as simulation:
+        y = jax.block_until_ready(on(make_mesh({"d": 4}))(*arguments))
+    assert_close(y, reference.fused_moe_gmm(*arguments), "bfloat16")
+    assert simulation.kernels
+    with targeting("v7x"):
+        lowered = on(chip_mesh("v7x", {"d": 4})).trace(*arguments).lower(lowering_platforms=("tpu",))
+    assert "ragged_gather_v2" in lowered.as_text()
 
 
 @pytest.mark.parametrize("jitted", [False, True])

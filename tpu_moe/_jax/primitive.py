@@ -5,6 +5,7 @@ lets `vmap` in first, so `grad(vmap(layer))` would hold a weight gradient for ea
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh
+from jax.sharding import PartitionSpec as P
 
 from tpu_moe.gradient_sums import Carried, map_leaves
 
@@ -32,6 +35,7 @@ class Call:
             those is a single call; any other is a loop.
         context: Gives what every pass is traced inside.
         export_error: Why it must not be exported for an accelerator, if it must not.
+        has_kernels: Whether it launches kernels, which XLA cannot partition over devices.
     """
 
     name: str
@@ -42,6 +46,7 @@ class Call:
     batched: Sequence[int] = ()
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
     export_error: str | None = None
+    has_kernels: bool = False
 
     def __repr__(self) -> str:
         return self.name
@@ -72,7 +77,15 @@ def _lower(context: Any, *operands: Any, call: Call, **params: Any) -> Any:
     module = context.module_context
     if call.export_error and module.lowering_parameters.for_export and set(module.platforms) != {"cpu"}:
         raise ValueError(call.export_error)
-    return mlir.lower_fun(_run, multiple_results=True)(context, *operands, **params)
+    run = functools.partial(_run, **params)
+    # Several devices outside any shard_map: only jit's own shardings name the mesh, and no trace sees
+    # those. Each device then does all of the work.
+    if call.has_kernels and (devices := getattr(module.axis_context, "num_devices", 1)) > 1:
+        mesh = AbstractMesh(
+            (devices,), ("devices",), abstract_device=jax.sharding.get_abstract_mesh().abstract_device
+        )
+        run = jax.shard_map(run, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
+    return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
 
 def _result_types(*_: Any, jaxpr: ClosedJaxpr, **params: Any) -> tuple[Any, Any]:

@@ -27,6 +27,7 @@ from jax.experimental.mosaic.gpu.utils import (
 )
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
@@ -74,3 +75,13 @@ def _(_: Any, barriers: Any) -> Any:
 def barrier_address(barriers: Any, index: jax.Array) -> jax.Array:
     """Where `barriers.at[index]` is in SMEM, for PTX: `inline_mgpu` does not take barriers."""
     return _barrier_address.bind(barriers) + 8 * index
+
+
+_unmarked = Primitive("unmarked")
+_unmarked.def_abstract_eval(lambda aval: aval.update(manual_axis_type=jax.sharding.ManualAxisType()))
+mlir.register_lowering(_unmarked, lambda _, operand: [operand])
+
+
+def without_varying_axes(array: jax.Array) -> jax.Array:
+    """`array`, with `shard_map`'s record of the mesh axes that it varies over wiped from its type."""
+    return _unmarked.bind(array) if jax.typeof(array).manual_axis_type.varying else array

@@ -11,11 +11,10 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from tpu_moe_kernels.gpu.common import lanes
 from tpu_moe_kernels.gpu.common.lanes import Ref
-from tpu_moe_kernels.gpu.common.launch import launch
+from tpu_moe_kernels.gpu.common.launch import in_place, launch
 from tpu_moe_kernels.interface.sizes import round_up
 
 NAME = "hopper_add_rmsnorm"
@@ -40,4 +39,4 @@ def add_rmsnorm(
         normed *= gain.astype(jnp.float32) + weight_offset
         lanes.store(x_ref, index, normed.astype(x.dtype), layout, runs=True)
 
-    return pl.run_state(lambda refs: launch(body, *refs, weight, name=NAME, blocks=tokens))((x, residual))
+    return in_place(lambda refs: launch(body, *refs, weight, name=NAME, blocks=tokens), (x, residual))

@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from tpu_moe_kernels._jax.mosaic_gpu import without_varying_axes
 from tpu_moe_kernels.gpu.common.interpreter import interpreting
 from tpu_moe_kernels.interface.manual_axes import vary_like
 
@@ -38,3 +40,9 @@ def launch(
     )
     with jax.enable_x64(False):
         return vary_like(call(*operands), operands)
+
+
+def in_place(launch_on: Callable[[Any], Any], arrays: Any) -> Any:
+    """`arrays` after `launch_on(refs)` has launched a kernel that overwrites them."""
+    # Pallas refuses a ref that varies over a mesh axis, though a kernel only sees its own device's part.
+    return vary_like(pl.run_state(launch_on)(jax.tree.map(without_varying_axes, arrays)), arrays)

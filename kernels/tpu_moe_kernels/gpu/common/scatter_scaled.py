@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from tpu_moe_kernels.gpu.common import lanes
 from tpu_moe_kernels.gpu.common.lanes import Ref
-from tpu_moe_kernels.gpu.common.launch import launch
+from tpu_moe_kernels.gpu.common.launch import in_place, launch
 from tpu_moe_kernels.gpu.common.sort_routes import count_keys
 from tpu_moe_kernels.interface.rows import saturate
 from tpu_moe_kernels.interface.sizes import round_up
@@ -117,5 +117,5 @@ def scatter_scaled(
     return (
         run(out_type=jax.ShapeDtypeStruct((rows.size, width), out_dtype))
         if out is None
-        else pl.run_state(run)(out)
+        else in_place(run, out)
     )

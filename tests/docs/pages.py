@@ -1,4 +1,4 @@
-"""The code blocks of the README and of docs/. As a script it prints one, for CI to run:
+"""The code blocks of the README, the changelog and docs/. As a script it prints one, for CI to run:
 
 python tests/docs/pages.py docs/examples.md "some text that only this block holds"
 """
@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", "CHANGELOG.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language=None):

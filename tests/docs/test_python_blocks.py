@@ -9,24 +9,32 @@ import pytest
 
 import tpu_moe
 from tests.docs.pages import PAGES, ROOT, block, blocks
+from tests.format_1 import CASES as FORMAT_1_CASES
 from tests.inputs import normal, random_experts, random_layer, routing_of, scalar_experts, unit_rows
 from tests.targets import as_floats, assert_close
+from tests.test_stored_format import assert_identical, format_1_tree, restore, save
 from tpu_moe import reference
 
 # Each block's page, and text that only it holds there.
 BLOCKS = {
     "readme": ("README.md", "tpu_moe.fused_moe_gmm("),
+    "migration": ("CHANGELOG.md", "tpu_moe.migrate("),
     "layer": ("docs/api.md", "y = tpu_moe.fused_moe_gmm(x, experts, routing)"),
     "Experts": ("docs/api.md", "Experts(gate, up, down, *"),
+    "specs": ("docs/api.md", "specs = "),
+    "export": ("docs/api.md", "jax.export.export("),
     "scan over indices": ("docs/api.md", "jax.lax.scan"),
     "route": ("docs/api.md", "route(logits, top_k, *"),
     "appended shared expert": ("docs/api.md", "experts.append(shared)"),
     "checkpoint": ("docs/checkpoints.md", "load_moe_block("),
+    "saving": ("docs/checkpoints.md", "checkpointer.save("),
     "scan over routers": ("docs/examples.md", "jax.lax.scan"),
     "flax": ("docs/examples.md", "nnx.Module"),
     "gradients": ("docs/gradients.md", "jax.grad(loss)"),
+    "straight-through": ("docs/gradients.md", "def straight_through"),
     "interop": ("docs/interop.md", "import fused_moe_func"),
     "parallel": ("docs/parallel.md", "tpu_moe.Parallel("),
+    "split tokens": ("docs/parallel.md", "jax.set_mesh("),
     "reader": ("docs/parallel.md", "place_from("),
     "shard_map": ("docs/parallel.md", "@jax.shard_map"),
     "quantize": ("docs/quantization.md", "experts.quantize("),
@@ -102,6 +110,40 @@ def test_quantize(dtype):
     assert reference.relative_error(after["small"].dequantize().up, experts.up) < 0.1  # the page has 8.25%
 
 
+def test_trees_of_specs_and_labels():
+    after, structure = run("specs"), jax.tree.structure(random_layer(0, "bfloat16")[1])
+    assert jax.tree.structure(after["specs"]) == jax.tree.structure(after["labels"]) == structure
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])  # those of the TPU's kernels
+def test_export(dtype):
+    x, experts, routing = random_layer(0, dtype)
+    data = run("export", x=x, experts=experts, routing=routing)["data"]
+    assert "ragged_gather_v2" in jax.export.deserialize(data).mlir_module()
+
+
+@each_dtype
+def test_saving_on_one_mesh_and_restoring_on_another(dtype, tmp_path):
+    x, experts, routing = random_layer(0, dtype)
+    first = tpu_moe.Parallel(jax.make_mesh((4, 2), ("ep", "tp")), expert_axis="ep", tensor_axis="tp")
+    second = tpu_moe.Parallel(jax.make_mesh((8,), ("ep",)), expert_axis="ep")
+    like = jax.tree.map(jnp.zeros_like, experts)
+    after = run(
+        "saving", placed=tpu_moe.place(experts, first), path=tmp_path / "a", like=like, parallel=second
+    )
+    y = tpu_moe.fused_moe_gmm(x, after["placed"], routing, parallel=second)
+    assert_result(y, reference.fused_moe_gmm(x, experts, routing), dtype)
+
+
+@pytest.mark.parametrize("name", ["floats", "fp8", "hopper int4"])
+def test_the_migration(name, tmp_path):
+    expected = {"step": jnp.int32(7), "layers": [FORMAT_1_CASES[name]().unpack()]}
+    save(tmp_path, format_1_tree(name))
+    paths = {"old_path": tmp_path / "saved", "new_path": tmp_path / "new" / "saved"}
+    run("migration", state=jax.eval_shape(lambda: expected), **paths)
+    assert_identical(restore(tmp_path / "new", expected), expected)
+
+
 @each_dtype
 def test_an_appended_shared_expert(dtype):
     (x, experts, routing), rng = random_layer(0, dtype), np.random.default_rng(1)
@@ -145,6 +187,19 @@ def test_gradients(dtype, target_scale):
 
 
 @each_dtype
+def test_straight_through(dtype):
+    x, experts, routing = random_layer(0, dtype)
+    straight_through = run("straight-through")["straight_through"]
+
+    def loss(experts):
+        return tpu_moe.fused_moe_gmm(x, experts, routing, out_dtype=jnp.float32).sum()
+
+    rounded = experts.quantize("int4").dequantize()
+    assert_identical(straight_through(experts), rounded)
+    assert_identical(jax.grad(lambda e: loss(straight_through(e)))(experts), jax.grad(loss)(rounded))
+
+
+@each_dtype
 def test_interop(dtype):
     x, experts, _ = random_layer(0, dtype, tokens=16, num_experts=16)
     logits = normal(np.random.default_rng(1), (16, 16), dtype)
@@ -172,6 +227,14 @@ def test_parallel_and_placing_from_a_reader(dtype):
     jax.tree.map(np.testing.assert_array_equal, placed, after["experts"])
 
 
+@each_dtype
+def test_tokens_stay_split_with_no_parallel(dtype):
+    x, experts, routing = random_layer(0, dtype, tokens=16)
+    after = run("split tokens", x=x, experts=experts, routing=routing)
+    assert after["y"].sharding.is_equivalent_to(after["x"].sharding, 2)
+    assert_result(after["y"], reference.fused_moe_gmm(x, experts, routing), dtype)
+
+
 def run_shard_map(x, experts, routing):
     with jax.set_mesh(mesh := jax.make_mesh((8,), ("ep",))):
         return jax.jit(run("shard_map", mesh=mesh)["layer"])(x, jax.device_put(experts, jax.P("ep")), routing)
@@ -191,8 +254,8 @@ def test_shard_map_sums_parts_that_overflow_float16():
 def test_unreduced_parts_that_overflow_float16():
     parallel = tpu_moe.Parallel(jax.make_mesh((8,), ("ep",)), expert_axis="ep", reduce=False)
     layer = unit_rows(1, "float16"), cancelling_experts(8, "float16"), routing_of([[0, 7]], 1.0)
-    parts = tpu_moe.fused_moe_gmm(*layer, parallel=parallel, out_dtype=jnp.float32)
-    assert parts.sum(0).astype("float16")[0, 0] == 800
+    parts = tpu_moe.fused_moe_gmm(*layer, parallel=parallel)
+    assert parts.dtype == "float32" and parts.sum(0).astype("float16")[0, 0] == 800
 
 
 @pytest.mark.versions

@@ -5,6 +5,8 @@ EXTRAS ?=
 
 BIN := $(VENV)/bin
 ON_CPU := JAX_PLATFORMS=cpu
+# Tests that need hardware or more packages, which have commands of their own.
+ELSEWHERE := gpu or tpu or models or peers or hopper_compile
 comma := ,
 
 .PHONY: demo test test-slow test-device test-models test-peers lint
@@ -13,10 +15,10 @@ demo: $(VENV)/.installed-run$(EXTRAS)
 	$(BIN)/python -m tpu_moe demo
 
 test: $(VENV)/.installed-dev$(EXTRAS)
-	$(ON_CPU) $(BIN)/pytest -q -n auto -m "not (slow or models or peers or hopper_compile)"
+	$(ON_CPU) $(BIN)/pytest -q -n auto -m "not (slow or $(ELSEWHERE))"
 
 test-slow: $(VENV)/.installed-dev$(EXTRAS)
-	$(ON_CPU) $(BIN)/pytest -q -n auto -m "slow and not (models or peers or hopper_compile)"
+	$(ON_CPU) $(BIN)/pytest -q -n auto -m "slow and not ($(ELSEWHERE))"
 
 # One process, since it holds the whole accelerator.
 test-device: $(VENV)/.installed-dev$(EXTRAS)

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 import tpu_moe
 from tpu_moe import Experts, Routing
-from tpu_moe.cli.benchmarking import Workload
+from tpu_moe.benchmarking import Workload
 from tpu_moe.reference import TOLERANCES, relative_error
 from tpu_moe.shapes import LayerShape
 from tpu_moe.weights.quantized import DEFAULT_BLOCK_SHAPES

@@ -10,8 +10,8 @@ from jax import Array
 
 import tpu_moe
 from tpu_moe import Experts
+from tpu_moe.benchmarking import Chain
 from tpu_moe.cli import workload
-from tpu_moe.cli.benchmarking import Chain
 from tpu_moe.reference import relative_error
 
 

@@ -17,8 +17,8 @@ import numpy as np
 from jax.extend.core import Var
 
 from benchmarks import sparse_core_peers
-from tpu_moe_kernels import sparse_core as sc
 from tpu_moe_kernels.simulator import KernelRun, simulate, trace_for_chip
+from tpu_moe_kernels.tpu import sparse_core as sc
 
 FULL_TOKENS, EXPERTS, SHARDS = 8192, 512, 8
 ROUTINGS = ("uniform", "skewed", "padded")

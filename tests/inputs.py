@@ -63,11 +63,11 @@ def unit_rows(tokens, dtype, width=128, column=0):
 
 
 def sample(cases, on_kernels, interpreted=0):
-    """Parameters that all run on XLA. The first few run on the other back ends too."""
+    """Parameters: the first `on_kernels` are quick, and the first `interpreted` even on the interpreter."""
     return [
         pytest.param(
             *(case if isinstance(case, tuple) else (case,)),
-            marks=[pytest.mark.extra] * (i >= on_kernels) + [pytest.mark.on_interpreter] * (i < interpreted),
+            marks=[pytest.mark.slow] * (i >= on_kernels) + [pytest.mark.versions] * (i < interpreted),
         )
         for i, case in enumerate(cases)
     ]

@@ -14,6 +14,7 @@ from tpu_moe_kernels.gpu import hopper
 
 CHIPS = ("v5p", "v6e", "v7x")
 VERSIONS = ("v1", "v2")
+HAS_HOPPER_KERNELS = jax.__version_info__ >= (0, 11, 2)
 
 # The dtypes that each back end has kernels for. Tests that name none take the first.
 DTYPES = {
@@ -110,6 +111,9 @@ class Target:
             assert actual.dtype == self.dtype
             assert_close(actual, wanted, options.get("activation_dtype") or self.dtype)
         return result
+
+
+SIMULATED = [Target("tpu", True, chip, version, "bfloat16") for chip in CHIPS for version in VERSIONS]
 
 
 def step_names(jaxpr):

@@ -12,10 +12,23 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding, PartitionSpec
 
 from tests.inputs import random_layer
-from tests.targets import step_names
-from tpu_moe import Experts, Routing, explain, fused_moe_gmm, kernel_versions, ragged_gather, simulate
+from tests.targets import HAS_HOPPER_KERNELS, assert_close, step_names
+from tpu_moe import (
+    Experts,
+    Routing,
+    backends,
+    explain,
+    fused_add_rmsnorm,
+    fused_moe_gmm,
+    kernel_versions,
+    ragged_gather,
+    reference,
+    simulate,
+)
 from tpu_moe.backends import VERSION_VARIABLES
+from tpu_moe.operation import tracing
 from tpu_moe.shapes import LayerShape
+from tpu_moe_kernels.interface.backend import Problem
 from tpu_moe_kernels.simulator import chip_mesh
 from tpu_moe_kernels.xla import XlaBackend
 
@@ -141,6 +154,60 @@ def test_the_device_and_the_dtype_pick_the_back_end(kind, platform, dtype, backe
         for refused in {"tpu", "hopper"} - {backend}:
             with pytest.raises(ValueError, match=f"backend is '{refused}', but .*backend=None"):
                 explain(*abstract_layer(dtype), backend=refused)
+
+
+H100, V7X = ("NVIDIA H100 80GB HBM3", "gpu"), ("TPU7x", "tpu")
+needs_hopper_kernels = pytest.mark.skipif(not HAS_HOPPER_KERNELS, reason="needs JAX 0.11.2")
+
+
+@pytest.mark.parametrize(
+    ("device", "backend", "shape", "cause"),
+    [
+        pytest.param(H100, "hopper", LayerShape(8, 8, 5000, 2), "5000 experts", marks=needs_hopper_kernels),
+        (V7X, "tpu", LayerShape(128, 128, 1024, 600), "600 routes a token"),
+    ],
+)
+def test_a_problem_past_the_kernels_limits_goes_to_xla(device, backend, shape, cause):
+    arguments = abstract_layer("bfloat16", shape=shape)
+    with on_device(*device):
+        explained = explain(*arguments)
+        assert explained.backend == "xla" and cause in explained.reason
+        with pytest.raises(ValueError, match=cause):
+            explain(*arguments, backend=backend)
+
+
+@pytest.mark.parametrize("device", [H100, V7X])
+def test_and_so_does_a_norm_too_wide_for_them(device):
+    x = jax.ShapeDtypeStruct((8, 2**22), "bfloat16")
+    with on_device(*device):
+        program = jax.make_jaxpr(lambda x: fused_add_rmsnorm(x, x, x[0]))(x)
+    assert step_names(program.jaxpr) == {"xla_add_rmsnorm"}
+
+
+def test_a_tpu_leaves_to_xla_only_an_activation_that_it_cannot_lower():
+    arguments = random_layer(0, "bfloat16", activation=lambda gate, up: jax.lax.erfc(gate) * up)
+    with simulate("v7x"):
+        explained, y = explain(*arguments), fused_moe_gmm(*arguments)
+    assert explained.backend == "tpu" and "xla_activation" in explained
+    assert_close(y, reference.fused_moe_gmm(*arguments), "bfloat16")
+
+
+@needs_hopper_kernels
+def test_kernels_compile_for_the_arguments_gpu_where_the_default_device_is_another():
+    chip = AbstractDevice(device_kind=H100[0], num_cores=114, platform="gpu")
+    sharding = NamedSharding(AbstractMesh((), (), abstract_device=chip), PartitionSpec())
+    arguments = abstract_layer("bfloat16", sharding=sharding)
+    with tracing(backends.choose(None, Problem(("gmm",), jnp.bfloat16), arguments)):
+        assert jax.sharding.get_abstract_mesh().abstract_device == chip
+
+
+def test_xlas_program_is_as_long_for_any_number_of_tokens():
+    def program(tokens):
+        x, experts, routing = abstract_layer("float32", tokens, LayerShape(256, 128, 32, 4))
+        gradient = jax.grad(lambda x, experts, routing: fused_moe_gmm(x, experts, routing).sum(), (0, 1))
+        return jax.jit(gradient).lower(x, experts, routing).as_text()
+
+    assert program(262144).count("\n") == program(4096).count("\n")
 
 
 def test_the_simulated_chip_comes_before_the_mesh_and_the_mesh_before_the_default():

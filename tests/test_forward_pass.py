@@ -80,7 +80,7 @@ def test_and_in_tiles_of_every_height(target, case, tokens):
     check_same_bits(target, *layer_in(case, target.dtype, tokens, 2048, 320))
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_the_gradient_of_one_token(target):
     x, experts, routing = random_layer(1, target.dtype, tokens=1, top_k=3, biases=True)
     check_layer(target, x, experts, routing)

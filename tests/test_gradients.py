@@ -61,7 +61,7 @@ def test_fused_weights_biases_and_sizes_that_nothing_divides(target):
     check_layer(target, x, fused(experts), routing)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.parametrize("gated", [False, True])
 def test_weights_on_the_input(target, gated):
     x, experts, routing = random_layer(
@@ -95,7 +95,7 @@ def test_padding_other_shards_and_idle_experts(target):
     assert not any(as_floats(gradient)[1].any() for gradient in jax.tree.leaves(actual[1][1]))
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.dtypes("bfloat16", "float16")
 def test_a_nan_reaches_only_its_own_token_and_experts(target):
     x, experts, _ = random_layer(4, target.dtype, tokens=40)
@@ -107,7 +107,7 @@ def test_a_nan_reaches_only_its_own_token_and_experts(target):
     assert np.isnan(as_floats(dx)).any(axis=1).tolist() == [token == 19 for token in range(40)]
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.dtypes("float16")
 def test_nothing_overflows_float16_on_the_way(target):
     x, experts, routing = random_layer(5, target.dtype, tokens=40)

@@ -10,15 +10,19 @@ from jax.sharding import PartitionSpec as P
 
 import tpu_moe
 from tests.inputs import normal, random_experts, random_layer, random_routing, routing_of, sample
-from tests.targets import as_floats, assert_close
+from tests.targets import SIMULATED, as_floats, assert_close
 from tpu_moe import Experts, activations, fused_moe_gmm, reference
 
 
-@pytest.mark.every_chip
-@pytest.mark.on_interpreter
 @pytest.mark.versions
 def test_layer(target):
     target.check(fused_moe_gmm, *random_layer(0, target.dtype))
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize("simulated", SIMULATED, ids=str)
+def test_layer_on_each_chip_and_kernel_version(simulated):
+    test_layer(simulated)
 
 
 @pytest.mark.dtypes("bfloat16", "float16", "float32")
@@ -167,7 +171,7 @@ def test_shared_experts(target, count, width, gated):
     target.check(fused_moe_gmm, *random_layer(11, target.dtype), shared=shared)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.decodes_weights
 @pytest.mark.parametrize("format", [None, "fp8"])
 def test_a_shared_expert_inside_the_routed_matmuls(target, format):
@@ -183,7 +187,7 @@ def test_a_shared_expert_inside_the_routed_matmuls(target, format):
     assert_close(y, reference.fused_moe_gmm(x, experts, routing, shared=(shared, gate)), target.dtype)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_padding_skips_the_shared_expert(target):
     x, experts, _ = random_layer(13, target.dtype)
     routing = tpu_moe.route(x[:, :4], 2, valid=np.arange(12) < 9)
@@ -192,7 +196,7 @@ def test_padding_skips_the_shared_expert(target):
     assert not as_floats(y)[9:].any()
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_a_mask_on_the_callers_own_routing_makes_padding(target):
     x, experts, routing = random_layer(13, target.dtype)
     valid = np.arange(12) < 9
@@ -213,13 +217,13 @@ def test_wide_integers_keep_their_high_bits(dtype):
         assert not fused_moe_gmm(x, experts, routing, expert_offset=offset).any()
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_weights_on_the_input_leave_the_biases_alone(target):
     x, experts, routing = random_layer(14, target.dtype, biases=True)
     target.check(fused_moe_gmm, x, experts, dataclasses.replace(routing, on_input=True))
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_leading_axes(target):
     x, experts, _ = random_layer(15, target.dtype)
     x = x.reshape(3, 4, 128)

@@ -25,7 +25,7 @@ def assert_values(target, actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=reference.TOLERANCES[target.dtype], atol=0)
 
 
-@pytest.mark.on_interpreter
+@pytest.mark.versions
 def test_ids_outside_the_experts_contribute_nothing(target):
     y = first_column(target, experts_returning([1, 2, 3, 4], target.dtype), [[0, -1], [-1, -1], [4, 1]], 0.5)
     np.testing.assert_array_equal(y, [0.5, 0, 1])

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.inputs import array, normal, sample
-from tests.targets import as_floats, assert_close
+from tests.targets import SIMULATED, as_floats, assert_close
 from tpu_moe import (
     ep_moe_pre_reorder,
     fused_add_rmsnorm,
@@ -113,7 +113,6 @@ def test_gather_reduce_never_multiplies_an_invalid_row(target):
     np.testing.assert_array_equal(as_floats(out), np.repeat([[0.5], [6]], 128, axis=1))
 
 
-@pytest.mark.every_chip
 @pytest.mark.dtypes("bfloat16")
 @pytest.mark.parametrize(("top_k", "width"), sample([(10, 1024), (6, 128), (8, 128)], on_kernels=1))
 def test_gather_reduce_of_ones_is_k(target, top_k, width):
@@ -125,6 +124,11 @@ def test_gather_reduce_of_ones_is_k(target, top_k, width):
     np.testing.assert_array_equal(as_floats(out), top_k)
 
 
+@pytest.mark.parametrize("simulated", SIMULATED, ids=str)
+def test_and_on_each_chip_and_kernel_version(simulated):
+    test_gather_reduce_of_ones_is_k(simulated, top_k=10, width=1024)
+
+
 @pytest.mark.dtypes("bfloat16")
 def test_sums_round_once(target):
     # 256 + 1 is 256 in bfloat16, so only a float32 sum reaches 260.
@@ -134,7 +138,7 @@ def test_sums_round_once(target):
     np.testing.assert_array_equal(as_floats(target.run(moe_sum_reduce, x[None])), 260)
 
 
-@pytest.mark.on_interpreter
+@pytest.mark.versions
 def test_gmm_with_empty_groups(target):
     rhs = array(np.ones((4, 128, 128)) * np.arange(1, 5)[:, None, None], target.dtype)
     out = target.run(gmm, array(np.ones((8, 128)), target.dtype), rhs, [3, 0, 0, 5])
@@ -200,7 +204,7 @@ def test_pre_reorder_multiplies_by_the_float32_inverse(target, tokens, width, to
     np.testing.assert_allclose(as_floats(out), as_floats(expected), rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.on_interpreter
+@pytest.mark.versions
 @pytest.mark.parametrize("out_rows", [None, 50])
 def test_pre_reorder_on_a_shard_keeps_the_other_rows(target, out_rows):
     rng = np.random.default_rng(0)

@@ -77,7 +77,7 @@ def test_fp8_activations(target, name):
     assert reference.relative_error(y, reference.fused_moe_gmm(x, experts, routing)) > 2e-2
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 def test_fp8_activations_with_a_shared_expert_and_weights_on_the_input(target):
     x, experts, routing = random_layer(4, target.dtype)
     shared = random_experts(np.random.default_rng(4), 1, 128, 256, target.dtype).quantize("fp8")
@@ -214,7 +214,7 @@ def test_quantize_rows_rounds_to_nearest():
     assert (np.abs(decoded - x) <= np.abs(reference.round_rows_to_fp8(x) - x) + 1e-6 * np.abs(x)).all()
 
 
-@pytest.mark.on_interpreter
+@pytest.mark.versions
 @pytest.mark.parametrize(("code_dtype", "block_shape"), [(FP8, (128, 128)), (jnp.int4, (32, 1))])
 def test_scales_that_would_all_round_the_same_way(target, code_dtype, block_shape):
     """A weight's blocks often have like scales, whose rounding errors would add up and not cancel."""

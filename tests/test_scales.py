@@ -78,7 +78,7 @@ def test_float16_results_from_weights_that_float16_cannot_hold(target, scale, si
     target.check(gmm, normal(np.random.default_rng(3), (ROWS, 256), "float16", size), weight, [ROWS])
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.parametrize("exponent", [-120, 118])
 def test_a_global_scale_near_the_ends_of_float32(target, exponent):
     rng = np.random.default_rng(4)
@@ -105,7 +105,7 @@ def test_a_layer_whose_projections_cancel_in_size(target, format, up, down):
     target.check(fused_moe_gmm, x, target.pack(experts), routing)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.dtypes("bfloat16", "float16")
 def test_its_gradient(target):
     x, experts, routing = rescaled_layer(target.dtype, "int4", 2.0**45, 2.0**-45)
@@ -128,7 +128,7 @@ def test_ordinary_and_extreme_experts_in_one_large_product(target, form, rows):
     assert_close(*product(target, lhs, weight), target.dtype)
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @pytest.mark.dtypes("float16")
 def test_fp8_activations_whose_hidden_values_pass_float16(target):
     x, experts, routing = random_layer(7, "float16")
@@ -168,7 +168,7 @@ def test_under_jit_a_broken_weight_gives_nan_for_its_own_expert(target, format, 
     assert np.isfinite(y[0]).all() and np.isnan(y[1]).all()
 
 
-@pytest.mark.extra
+@pytest.mark.slow
 @BROKEN
 def test_rounding_rows_to_fp8_keeps_a_broken_value_visible(target, value):
     x, experts, routing = random_layer(9, target.dtype, tokens=2)

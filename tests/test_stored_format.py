@@ -15,7 +15,7 @@ from tests.format_1 import CASES as OLD_CASES
 from tests.inputs import random_layer
 from tests.parallel.meshes import make_mesh
 from tests.parallel.test_placement import FORMATS as PLACED_FORMATS
-from tests.targets import assert_close
+from tests.targets import HAS_HOPPER_KERNELS, assert_close
 from tpu_moe import Experts, Parallel, activations, fused_moe_gmm, place, reference
 from tpu_moe_kernels.simulator import chip_mesh
 
@@ -70,7 +70,7 @@ def test_the_names_of_the_leaves():
         packed = jax.eval_shape(lambda: experts.quantize(*arguments, **options).pack(backend))
         return [path.removeprefix(".down.") for path in paths(packed) if path.startswith(".down.")]
 
-    assert of_down("nvfp4") == ["values", "scale", "global_scale"]
+    assert of_down("nvfp4") == ["float4_e2m1fn_values", "scale", "global_scale"]
     assert of_down("int4", zero_point=True) == ["uint4_values", "scale", "uint4_zero_point"]
     assert of_down("int4", (8, 1), backend="hopper") == [
         f"hopper_v2_int4_{name}" for name in ("values", "scale", "extreme_scales")
@@ -127,14 +127,15 @@ def test_placed_experts_restore_on_another_mesh(tmp_path, format):
     assert_close(y, reference.fused_moe_gmm(x, pick(experts), routing), "bfloat16")
 
 
-def test_a_checkpoint_cannot_be_restored_as_another_layout_or_grid(tmp_path):
+def test_a_checkpoint_cannot_be_restored_as_another_format_layout_or_grid(tmp_path):
     floats = random_layer(0, "bfloat16")[1]
     grids = [Parallel(make_mesh({"e": e, "t": 2}), expert_axis="e", tensor_axis="t") for e in (4, 2)]
     pairs = [
         [place(floats, parallel) for parallel in grids],
         [floats.quantize("int4", (32, 1)).pack("hopper"), floats.quantize("mxfp4").pack("hopper")],
+        [floats.quantize("int4", (32, 1)).unpack(), floats.quantize("mxfp4").unpack()],
     ]
-    for folder, (saved, other) in zip("ab", pairs, strict=True):
+    for folder, (saved, other) in zip("abc", pairs, strict=True):
         assert [a.shape for a in jax.tree.leaves(saved)] == [a.shape for a in jax.tree.leaves(other)]
         save(tmp_path / folder, saved)
         with pytest.raises(ValueError, match="do not match"):
@@ -156,6 +157,11 @@ def test_checkpoints_of_format_1_open(tmp_path, name):
     save(tmp_path, format_1_tree(name))
     migrated = tpu_moe.migrate(restore(tmp_path), like=jax.eval_shape(lambda: today))
     assert_identical(migrated, {"step": today["step"], "layers": [today["layers"][0].unpack()]})
+
+
+def test_a_matrix_of_format_1_outside_any_experts_opens():
+    saved, today = format_1_tree("fp8")["layers"][0]["output"]["matrix"], OLD_CASES["fp8"]().down
+    assert_identical(tpu_moe.migrate({"rhs": saved}, like={"rhs": today}), {"rhs": today})
 
 
 def test_migrating_into_another_model_is_an_error():
@@ -196,8 +202,23 @@ def test_the_xla_loop_is_exported_for_an_accelerator_only_by_name(platform):
 
 
 @pytest.mark.versions
-def test_the_kernels_are_exported_for_a_named_chip():
+@pytest.mark.parametrize("platform", ["tpu", "cuda"] if HAS_HOPPER_KERNELS else ["tpu"])
+def test_the_kernels_are_exported_for_a_named_chip(platform):
+    h100 = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=132, platform="gpu")
+    mesh, kernel = {
+        "tpu": (chip_mesh("v7x"), "ragged_gather_v2"),
+        "cuda": (jax.sharding.AbstractMesh((), (), abstract_device=h100), "hopper_gmm"),
+    }[platform]
     arguments = jax.eval_shape(lambda: random_layer(0, "bfloat16"))
-    with jax.sharding.use_abstract_mesh(chip_mesh("v7x")):
-        exported = export.export(jax.jit(fused_moe_gmm), platforms=["tpu"])(*arguments)
-    assert "ragged_gather_v2" in export.deserialize(exported.serialize()).mlir_module()
+    with jax.sharding.use_abstract_mesh(mesh):
+        exported = export.export(jax.jit(fused_moe_gmm), platforms=[platform])(*arguments)
+    assert kernel in export.deserialize(exported.serialize()).mlir_module()
+
+
+def test_placed_experts_are_exported():
+    x, experts, routing = random_layer(0, "float32")
+    parallel = tpu_moe.Parallel(make_mesh({"ep": 2, "tp": 2}), expert_axis="ep", tensor_axis="tp")
+    arguments = parallel.replicate(x), tpu_moe.place(experts, parallel), parallel.replicate(routing)
+    layer = jax.jit(lambda *a: fused_moe_gmm(*a, parallel=parallel))
+    restored = export.deserialize(export.export(layer)(*arguments).serialize())
+    assert_identical(restored.call(*arguments), layer(*arguments))

@@ -34,7 +34,10 @@ def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
 
 
 def varied(tree: Any, others: Any, uses: int = 1) -> Any:
-    """`vary_like`, whose transpose is an all-reduce over the axes that it adds. Each device `uses` it."""
+    """`vary_like`, whose transpose is an all-reduce over the axes that it adds.
+
+    `uses` is how many times each device reads `tree`, and so how many terms it adds to the gradient.
+    """
     target = varying_axes(others)
 
     def attach(leaf: Array | Carried) -> Array | Carried:

@@ -42,6 +42,8 @@ def migrate(saved: Any, like: Tree) -> Tree:
                 found = found[str(name) if isinstance(found, Mapping) and name not in found else name]
             if isinstance(node, ShardedExperts):
                 return _sharded(found, node)
+            if isinstance(node, Quantized):
+                return _from_plain_shapes(jax.tree.map(jnp.asarray, found), node)
             return _experts(found, node) if isinstance(node, Experts) else found
         except (LookupError, TypeError, ValueError) as error:
             raise ValueError(
@@ -49,7 +51,8 @@ def migrate(saved: Any, like: Tree) -> Tree:
                 f"({type(error).__name__}: {error}); pass as like the tree that was saved"
             ) from error
 
-    return jax.tree.map_with_path(restore, like, is_leaf=lambda n: isinstance(n, Experts | ShardedExperts))
+    renamed = Experts | ShardedExperts | Quantized
+    return jax.tree.map_with_path(restore, like, is_leaf=lambda node: isinstance(node, renamed))
 
 
 def _sharded(saved: Any, like: ShardedExperts) -> Experts:

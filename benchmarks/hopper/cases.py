@@ -17,8 +17,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from tpu_moe.benchmarking import Workload
 from tpu_moe.cli import outputs
-from tpu_moe.cli.benchmarking import Workload
 from tpu_moe.shapes import LayerShape
 
 CONFIGS = Path(__file__).resolve().parents[2] / "configs"

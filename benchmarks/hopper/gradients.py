@@ -17,7 +17,7 @@ from jax import Array
 
 import tpu_moe
 from benchmarks.hopper.cases import CONFIGS, for_each_series, gpu_to_itself, results_file, save
-from tpu_moe.cli.benchmarking import Chain, Workload
+from tpu_moe.benchmarking import Chain, Workload
 from tpu_moe.shapes import LayerShape
 
 CASES = {

@@ -2,11 +2,10 @@
 
     python -m benchmarks.hopper.layer [--wide] [--weights bf16 ...] [--json FILE]
 
-The peers' columns are the recorded ones. `sglang.py` times SGLang on the card at hand.
+`sglang.py` times SGLang on the card at hand.
 """
 
 import argparse
-import csv
 import os
 import time
 from typing import Any
@@ -16,7 +15,6 @@ import numpy as np
 
 from benchmarks.hopper.cases import (
     MAIN,
-    RESULTS,
     WEIGHTS,
     WIDE,
     Series,
@@ -26,7 +24,7 @@ from benchmarks.hopper.cases import (
     save,
 )
 from tpu_moe import reference
-from tpu_moe.cli.benchmarking import H100, Chain
+from tpu_moe.benchmarking import H100, Chain
 
 
 def measure(series: Series) -> list[dict[str, Any]]:
@@ -61,11 +59,6 @@ def measure(series: Series) -> list[dict[str, Any]]:
     ]
 
 
-def recorded_peers() -> dict[tuple[str, str, int, int], dict[str, str]]:
-    with open(RESULTS / "earlier_peers.csv") as file:
-        return {(r["model"], r["weights"], int(r["ep"]), int(r["tokens"])): r for r in csv.DictReader(file)}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -76,23 +69,13 @@ def main() -> None:
     args = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
-    peers, results = {} if args.wide else recorded_peers(), []
-    print(f"{'case':56}{'tokens':>7}{'µs':>10}{'floor':>10}{'SGLang':>10}{'tokamax':>10}{'error':>8}")
+    results = []
+    print(f"{'case':56}{'tokens':>7}{'µs':>10}{'floor':>10}{'error':>8}")
     for result in for_each_series(
         measure, [s for s in (WIDE if args.wide else MAIN) if s.weights in args.weights]
     ):
-        peer = peers.get((result["model"], result["weights"], result["shards"], result["tokens"]), {})
         case = "{model}, {weights}, {routing}, 1/{shards}".format(**result)
-        figures = (
-            result["us"],
-            result["floor_us"],
-            peer.get("sglang_swept_us", ""),
-            peer.get("tokamax_swept_us", ""),
-        )
-        print(
-            f"{case:56}{result['tokens']:7}{''.join(f'{f:>10}' for f in figures)}{result['error']:8}",
-            flush=True,
-        )
+        print(f"{case:56}" + "{tokens:7}{us:10}{floor_us:10}{error:8}".format(**result), flush=True)
         results.append(result)
     if wrong := [result for result in results if not result["error"] <= result["tolerance"]]:
         raise SystemExit(f"These differ from the reference: {wrong}")

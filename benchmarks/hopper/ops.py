@@ -21,7 +21,7 @@ from jax import Array
 import tpu_moe
 from benchmarks.hopper.cases import calls_in_chain, gpu_to_itself, results_file, save
 from tpu_moe import reference
-from tpu_moe.cli.benchmarking import H100, Chain
+from tpu_moe.benchmarking import H100, Chain
 
 HIDDEN, TOP_K, EXPERTS = 4096, 8, 16
 ROUNDS = 5

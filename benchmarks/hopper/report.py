@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from benchmarks.hopper.cases import MODELS, RESULTS, TOKENS
-from benchmarks.hopper.layer import recorded_peers
 from tpu_moe.cli import outputs
 
 PAGE = RESULTS.parents[2] / "docs" / "hopper.md"
@@ -30,18 +29,12 @@ def case(result: Result) -> tuple[str, str, int, int]:
 
 
 def layer_results() -> list[Result]:
-    """Ours, each with the peers' figures for its case."""
-    sglang, earlier = {case(result): result for result in load("sglang_layer")}, recorded_peers()
+    """Ours, each with SGLang's figures for its case."""
+    sglang = {case(result): result for result in load("sglang_layer")}
     return [
-        ours
-        | {"sglang": sglang[case(ours)], "speed_up": sglang[case(ours)]["us"] / ours["us"]}
-        | earlier_figures(earlier[case(ours)])
+        ours | {"sglang": sglang[case(ours)], "speed_up": sglang[case(ours)]["us"] / ours["us"]}
         for ours in load("layer")
     ]
-
-
-def earlier_figures(row: dict[str, str]) -> Result:
-    return {"earlier_sglang_us": float(row["sglang_swept_us"]), "tokamax_us": row["tokamax_swept_us"]}
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], labels: int = 1) -> str:
@@ -58,19 +51,18 @@ def model_name(result: Result) -> str:
     return result["model"] + (f", 1 shard of {result['shards']}" if result["shards"] > 1 else "")
 
 
-def means_table(results: Sequence[Result], *ratios: Callable[[Result], float]) -> str:
-    """Geometric means over the models. A second ratio goes in brackets."""
+def means_table(results: Sequence[Result], ratio: Callable[[Result], float]) -> str:
+    """Geometric means over the models."""
 
     def cell(weights: str, tokens: int) -> str:
         cases = [r for r in results if (r["weights"], r["tokens"], r["shards"]) == (weights, tokens, 1)]
-        first, *others = (f"{statistics.geometric_mean(map(ratio, cases)):.2f}" for ratio in ratios)
-        return first + "".join(f" ({other})" for other in others)
+        return f"{statistics.geometric_mean(map(ratio, cases)):.2f}"
 
     return table(["Tokens", *FORMATS], ([t, *(cell(weights, t) for weights in FORMATS)] for t in TOKENS), 0)
 
 
 def summary_table() -> str:
-    return means_table(layer_results(), lambda r: r["speed_up"], lambda r: r["earlier_sglang_us"] / r["us"])
+    return means_table(layer_results(), lambda r: r["speed_up"])
 
 
 def h200_table() -> str:
@@ -79,27 +71,16 @@ def h200_table() -> str:
 
 
 def layer_table() -> str:
-    header = (
-        "Weights",
-        "Model",
-        "Tokens",
-        "Ours",
-        "Floor",
-        "SGLang",
-        "Speed-up",
-        "SGLang, earlier",
-        "Speed-up",
-    )
+    header = "Weights", "Model", "Tokens", "Ours", "Floor", "SGLang", "Speed-up", "MiB, ours / SGLang"
     rows = (
         (
             *(r["weights"], model_name(r), r["tokens"], r["us"], r["floor_us"]),
             *(round(r["sglang"]["us"], 1), speed_up(r["sglang"]["us"], r["us"])),
-            *(r["earlier_sglang_us"], speed_up(r["earlier_sglang_us"], r["us"])),
-            *(r["tokamax_us"], f"{r['workspace_mib']} / {r['sglang']['workspace_mib']}"),
+            f"{r['workspace_mib']} / {r['sglang']['workspace_mib']}",
         )
         for r in layer_results()
     )
-    return table([*header, "tokamax, earlier", "MiB, ours / SGLang"], rows, 2)
+    return table(header, rows, 2)
 
 
 def wide_table() -> str:

@@ -24,7 +24,7 @@ from benchmarks.hopper.cases import (
     results_file,
     save,
 )
-from tpu_moe.cli.benchmarking import RUNS
+from tpu_moe.benchmarking import RUNS
 
 TILE_FIELDS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
 TILES = {  # for up to so many rows an expert

@@ -40,7 +40,7 @@ CONFIG_FAULTS = [
     ({"norm_topk_prob": "false"}, "norm_topk_prob is 'false'"),
     ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func is 'softmax'"),
     ({"num_experts": 3}, "holds 4 experts, but config.json calls for 3"),
-    ({"num_experts": 10**12}, "num_experts is 1000000000000; write an integer, 2147483647 or less"),
+    ({"num_experts": 10**12}, "num_experts is 1000000000000, over the limit of 2147483647"),
     ({"num_experts": 10**9}, "holds 4 experts"),
     ({"moe_intermediate_size": 48}, r"experts.0.gate_proj.weight has shape \(32, 64\).* \(48, 64\)"),
     (tiny.with_shared(48), "lacks the weight of model.layers.0.mlp.shared_expert"),

@@ -8,8 +8,8 @@ import jax
 import pytest
 
 from tests.docs.pages import ROOT
-from tpu_moe import cli
-from tpu_moe.cli import benchmarking, workload
+from tpu_moe import benchmarking, cli
+from tpu_moe.cli import workload
 
 
 @pytest.mark.parametrize(

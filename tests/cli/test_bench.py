@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from tpu_moe.cli import benchmarking, chips
+from tpu_moe import benchmarking
+from tpu_moe.cli import chips
 
 
 def test_table_progress_and_files(bench, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.hopper import cases
-from tpu_moe.cli import benchmarking
+from tpu_moe import benchmarking
 
 EARLIER = json.dumps({"layer": "", "device": "", "jax": "", "results": []})
 

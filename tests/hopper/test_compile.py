@@ -11,7 +11,7 @@ from jax.experimental import topologies
 
 import tpu_moe
 from tests.targets import step_names
-from tpu_moe.cli.benchmarking import Workload
+from tpu_moe.benchmarking import Workload
 from tpu_moe.shapes import LayerShape
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -190,3 +190,20 @@ def test_too_many_experts_go_to_xla_unless_hopper_is_named():
     assert step_names(program.jaxpr) == {"xla_route"}
     with pytest.raises(ValueError, match=r"5000 experts.*at most 4096; pass backend=None or 'xla'"):
         jax.eval_shape(lambda logits: tpu_moe.route(logits, 2, backend="hopper"), spec(4, 5000))
+
+
+@pytest.mark.hopper_compile
+def test_instructions_that_a_warp_runs_together_are_convergent(monkeypatch):
+    from tpu_moe_kernels._jax import mosaic_gpu
+
+    emitted, inline_ptx = [], mosaic_gpu.inline_ptx
+
+    def record(text, *operands, **options):
+        emitted.append((text, options.get("convergent")))
+        return inline_ptx(text, *operands, **options)
+
+    monkeypatch.setattr(mosaic_gpu, "inline_ptx", record)
+    workload = Workload(LayerShape(640, 384, 6, 2), format="int4")
+    jax.jit(workload.layer).trace(*layer_arguments(workload, 3)).lower(lowering_platforms=("cuda",))
+    for instruction in "shfl", "ldmatrix", "mma":
+        assert {convergent for text, convergent in emitted if instruction in text} == {True}, instruction

@@ -17,7 +17,7 @@ def test_every_recorded_case_was_right():
 
 def test_the_readme_repeats_the_summary():
     readme = (report.PAGE.parents[1] / "README.md").read_text()
-    rows = [re.findall(r"(\d\.\d\d) \(", line) for line in report.summary_table().splitlines()[2:]]
+    rows = [re.findall(r"\d\.\d\d", line) for line in report.summary_table().splitlines()[2:]]
     columns = list(zip(*rows, strict=True))
     assert len(columns) == 3
     assert all(f"| {' | '.join(column)} |" in readme for column in columns)

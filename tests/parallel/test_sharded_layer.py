@@ -219,7 +219,7 @@ def test_float16_parts_may_exceed_float16():
 def test_a_ring_that_rounds_each_bfloat16_addition_is_accurate_enough(format, activation):
     """A CPU's collectives add in float32, so this plays the part of one that does not, at its worst.
 
-    A TPU rounds the decoded weights too, and a large shared expert at the ring's start meets every addition.
+    A TPU rounds the decoded weights too. The largest part comes first, so every addition rounds it again.
     """
     count = MOST_BFLOAT16_TERMS
     x, experts, _ = random_layer(9, "bfloat16", 32, num_experts=count + 1, activation=activation)

@@ -30,7 +30,7 @@ class Call:
         forward: `forward(wanted, *arguments)` gives the result and the residuals. `wanted` is the arguments
             with a `ShapeDtypeStruct` for each gradient that is asked for, and None for the other arrays.
         backward: `backward(wanted, residuals, cotangent)` gives a gradient for each argument. None is zeros.
-        refusal: With no `backward`, how the error that it cannot be differentiated ends.
+        refusal: The end of the error message that `jax.grad` gets when there is no `backward`.
         batched: The positions of the arguments that may all have one more leading axis. `vmap` over only
             those is a single call; any other is a loop.
         context: Gives what every pass is traced inside.
@@ -81,9 +81,8 @@ def _lower(context: Any, *operands: Any, call: Call, **params: Any) -> Any:
     # Several devices outside any shard_map: only jit's own shardings name the mesh, and no trace sees
     # those. Each device then does all of the work.
     if call.has_kernels and (devices := getattr(module.axis_context, "num_devices", 1)) > 1:
-        mesh = AbstractMesh(
-            (devices,), ("devices",), abstract_device=jax.sharding.get_abstract_mesh().abstract_device
-        )
+        chip = jax.sharding.get_abstract_mesh().abstract_device
+        mesh = AbstractMesh((devices,), ("devices",), abstract_device=chip)
         run = jax.shard_map(run, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 

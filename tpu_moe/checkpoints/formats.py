@@ -132,7 +132,7 @@ def compressed_mxfp4(parts: Parts) -> Quantized:
 
 def compressed_nvfp4(parts: Parts) -> Quantized:
     divisor = _scalar(parts, "weight_global_scale")
-    # Beyond this range the reciprocal is infinite or is flushed to zero. That of infinity would hide it.
+    # Beyond this range the reciprocal is infinite or zero, and zero would pass for a valid scale.
     if not 2.0**-126 <= abs(divisor) <= 2.0**126:
         raise ValueError(
             f"{parts.linear.parts['weight_global_scale']} is {divisor}, whose reciprocal is no normal "

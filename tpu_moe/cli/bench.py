@@ -14,8 +14,8 @@ from pathlib import Path
 import jax
 
 from tpu_moe import backends, reference
+from tpu_moe.benchmarking import Chain, Workload
 from tpu_moe.cli import chips, memory, outputs, workload
-from tpu_moe.cli.benchmarking import Chain, Workload
 from tpu_moe.cli.kernel_sets import KernelSet, kernel_sets_of
 
 STANDARD_OUTPUT = Path("-")

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from tpu_moe.cli import benchmarking
-from tpu_moe.cli.benchmarking import Ceilings
+from tpu_moe import benchmarking
+from tpu_moe.benchmarking import Ceilings
 
 NAMES = ("v4", "v5e", "v5p", "v6e", "v7x", "h100")
 H100_KIND = "NVIDIA H100 80GB HBM3"

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 import tpu_moe
+from tpu_moe.benchmarking import Workload
 from tpu_moe.cli import chips, memory, workload
-from tpu_moe.cli.benchmarking import Workload
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

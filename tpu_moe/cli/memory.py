@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 
-from tpu_moe.cli.benchmarking import Workload
+from tpu_moe.benchmarking import Workload
 
 _FIX = "pass fewer --tokens, or pass --shards or --quantize"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 
-from tpu_moe.cli.benchmarking import Workload
+from tpu_moe.benchmarking import Workload
 from tpu_moe.shapes import LayerShape
 from tpu_moe.weights.formats import FORMATS
 

@@ -36,7 +36,7 @@ from tpu_moe_kernels.interface.weight import Weight
 
 def backward(backend: Backend, wanted: Any, saved: Any, dy: Array, **_: Any) -> tuple[Any, ...]:
     """`saved` is `forward`'s arguments and its residuals. The result has a gradient for each argument."""
-    # Or XLA would see that some work repeats the forward pass, and keep those large results instead.
+    # The barrier stops XLA from keeping the forward pass's large intermediates, which we recompute.
     ((x, experts, routing, shared, shared_gate, expert_offset), residuals), dy = lax.optimization_barrier(
         (saved, dy)
     )
@@ -82,7 +82,7 @@ class _Visits:
     def gradients(
         self, residuals: Residuals, dy: Array, wanted: Experts, dx_dtype: DTypeLike | None
     ) -> tuple[Any, Experts, Array]:
-        """Those of x (None with no `dx_dtype`), of the experts and of the route weights."""
+        """The gradients of x (None if `dx_dtype` is None), of the experts and of the route weights."""
         backend, experts, dtype = self.backend, self.experts, self.x.dtype
         pre_activations, routes = self._sorted(residuals)
         *inputs, down = experts.weights(backend, dtype, transposed=True)

@@ -9,7 +9,7 @@ from tpu_moe_kernels.interface.rows import float16_factors
 
 
 def safe_dtype(dtype: DTypeLike) -> DTypeLike:
-    """What a matmul writes when its result is not yet the last."""
+    """The dtype of intermediate results: float32 in place of float16, which they could overflow."""
     return jnp.dtype(jnp.float32 if dtype == jnp.float16 else dtype)
 
 
@@ -21,7 +21,7 @@ def narrow_rows(backend: Backend, rows: Array, dtype: DTypeLike) -> tuple[Array,
 
 
 def narrow_together(rows: Array, start: Array | int, count: Array) -> tuple[Array, Array]:
-    """`rows` in float16 by one power of two, which suits `count` of them from `start`; and its inverse."""
+    """`rows` times one power of two, in float16, and its inverse. Only `count` rows from `start` must fit."""
     rows = rows.astype(jnp.float32)
     row = jnp.arange(len(rows), dtype=jnp.int32)[:, None] - start
     counts = (row >= 0) & (row < count) & jnp.isfinite(rows)

@@ -36,7 +36,7 @@ from tpu_moe_kernels.interface.operands import Rows, ScaledRows, local_experts
 from tpu_moe_kernels.interface.rows import dequantize_rows
 
 MOST_BFLOAT16_TERMS = 8
-"""A collective that rounds each addition to bfloat16 leaves the layer's accuracy a margin up to here."""
+"""The most devices whose parts are summed in bfloat16. More roundings could exceed the layer's tolerance."""
 
 
 @jax.tree_util.register_dataclass
@@ -254,7 +254,7 @@ def _gather_as_words(tree: Any, axes: mesh.Axes) -> Any:
 
 @functools.partial(_gather_as_words.defjvp, symbolic_zeros=True)
 def _gather_tangents(axes: mesh.Axes, primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
-    """Bits have no gradient, so the tangents travel as floats."""
+    """The values are gathered as integer words, which have no gradient, so gather the tangents as floats."""
 
     def gather(array: Array, tangent: Any) -> Any:
         if isinstance(tangent, SymbolicZero):

@@ -22,6 +22,7 @@ BlockShape = tuple[int | None, int | None]
 
 VALUE_DTYPES = (FP8, jnp.int8, jnp.uint8, jnp.int4, jnp.uint4, jnp.float4_e2m1fn)
 _ARRAYS = ("values", "scale", "zero_point", "group_index", "global_scale")
+_STATIC = ("codes", "zero_dtype", "block_shape", "rounded_from")
 
 
 @exportable
@@ -44,7 +45,9 @@ class Quantized:
     """
 
     arrays: dict[str, Any]  # the leaves, by the names above
-    unsigned: tuple[str, ...]  # those that are uint4, which is held as the int4 with the same bits
+    # The dtypes of the values and the zero points as they were given: uint4 is held as int4's bits.
+    codes: Any
+    zero_dtype: Any
     block_shape: tuple[int, int]
     rounded_from: Any  # the float dtype that `Experts.quantize` was given
 
@@ -108,7 +111,8 @@ class Quantized:
         return assemble(
             Quantized,
             arrays={name: None if array is None else storable(array) for name, array in given.items()},
-            unsigned=tuple(name for name, a in given.items() if a is not None and a.dtype == jnp.uint4),
+            codes=values.dtype,
+            zero_dtype=None if zero_point is None else zero_point.dtype,
             block_shape=block_shape,
             rounded_from=rounded_from,
         )
@@ -117,11 +121,11 @@ class Quantized:
     def from_weight(weight: Weight) -> "Quantized":
         """A plain weight's own arrays."""
         format = weight.format
-        dtypes = {"values": format.codes, "zero_point": format.zero_point}
         return assemble(
             Quantized,
             arrays={name: getattr(weight, name, None) for name in _ARRAYS},
-            unsigned=tuple(name for name, dtype in dtypes.items() if dtype == jnp.uint4),
+            codes=format.codes,
+            zero_dtype=format.zero_point,
             block_shape=format.block_shape,
             rounded_from=format.rounded_from,
         )
@@ -133,17 +137,14 @@ class Quantized:
 
     def replace(self, **changes: Any) -> "Quantized":
         """`unchecked`, with this weight's fields for those that are not given."""
-        fields = {name: self._array(name) for name in _ARRAYS if name not in changes}
+        fields = {name: getattr(self, name) for name in _ARRAYS if name not in changes}
         return self.unchecked(
             **fields, **{"block_shape": self.block_shape, "rounded_from": self.rounded_from} | changes
         )
 
-    def _array(self, name: str) -> Any:
-        return from_storable(self.arrays[name], jnp.uint4) if name in self.unsigned else self.arrays[name]
-
     @property
     def values(self) -> Array:
-        return self._array("values")
+        return from_storable(self.arrays["values"], self.codes)
 
     @property
     def scale(self) -> Array:
@@ -151,11 +152,12 @@ class Quantized:
 
     @property
     def zero_point(self) -> Array | None:
-        return self._array("zero_point")
+        held = self.arrays["zero_point"]
+        return None if held is None else from_storable(held, self.zero_dtype)
 
     @property
     def group_index(self) -> Array | None:
-        return self._array("group_index")
+        return self.arrays["group_index"]
 
     @property
     def global_scale(self) -> Array | None:
@@ -163,16 +165,11 @@ class Quantized:
 
     @property
     def format(self) -> Format:
-        dtypes = {
-            name: jnp.dtype(jnp.uint4) if name in self.unsigned else array.dtype
-            for name, array in self.arrays.items()
-            if array is not None
-        }
         return Format(
-            codes=dtypes["values"],
+            codes=self.codes,
             block_shape=self.block_shape,
-            scale=dtypes["scale"],
-            zero_point=dtypes.get("zero_point"),
+            scale=self.scale.dtype,
+            zero_point=self.zero_dtype,
             rounded_from=self.rounded_from,
         )
 
@@ -206,16 +203,18 @@ class Quantized:
         return f"Quantized({arrays}, block_shape={self.block_shape})"
 
     def tree_flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
-        return list(self.arrays.values()), (self.unsigned, self.block_shape, self.rounded_from)
+        return list(self.arrays.values()), tuple(getattr(self, name) for name in _STATIC)
 
     def tree_flatten_with_keys(self) -> tuple[list[Any], tuple[Any, ...]]:
+        """Such as `int4_values`: Orbax would cast a leaf of the same name to another format's codes."""
         arrays, structure = self.tree_flatten()
-        names = (f"uint4_{name}" if name in self.unsigned else name for name in _ARRAYS)
+        dtypes = {"values": self.codes, "zero_point": self.zero_dtype}
+        names = (name if dtypes.get(name) is None else f"{dtypes[name]}_{name}" for name in _ARRAYS)
         return list(zip(map(jax.tree_util.GetAttrKey, names), arrays, strict=True)), structure
 
     @classmethod
     def tree_unflatten(cls, structure: tuple[Any, ...], arrays: Any) -> "Quantized":
-        static = dict(zip(("unsigned", "block_shape", "rounded_from"), structure, strict=True))
+        static = dict(zip(_STATIC, structure, strict=True))
         return assemble(cls, arrays=dict(zip(_ARRAYS, arrays, strict=True)), **static)
 
 

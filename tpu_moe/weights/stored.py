@@ -192,13 +192,16 @@ def readable(
 
 
 def _as_floats(backend: Backend, weight: Weight, dtype: DTypeLike, transposed: bool) -> Weight:
-    """A quantised weight decoded. In float16, each column of the product has a power of two taken out."""
+    """A quantised weight decoded. A power of two that `dtype` could not hold goes to `output_scale`."""
     axis, output_scale = -1 if transposed else -2, None
     matrices, factor = _in_layout(weight, PLAIN).decoded(axis)
     assert factor is not None
     if dtype == jnp.float16:
         gain, inverse = float16_factors(jnp.abs(matrices).max(axis, keepdims=True))
         factor, output_scale = gain, (inverse * factor).squeeze(axis)
+    elif not transposed:
+        output_scale = jnp.broadcast_to(factor[:, 0], (len(matrices), matrices.shape[-1]))
+        factor = jnp.float32(1)
     floats = as_weight((matrices * factor).astype(dtype))
     floats = _in_layout(floats, backend.layout_for(floats, transposed=transposed) or PLAIN)
     return floats.replace(bias=weight.bias, row_order=weight.row_order, output_scale=output_scale)

@@ -77,7 +77,7 @@ class Weight:
 
     # Only in a call, never stored.
     bias: Array | None = None  # [G, N]
-    output_scale: Array | None = None  # float32 [G, the product's columns]; only for float16 values
+    output_scale: Array | None = None  # float32 [G, the product's columns]; only for float values
     first_expert: Array | None = None  # int32 scalar; None is 0
 
     depth: int

@@ -95,7 +95,7 @@ class HopperBackend(Backend):
         return sort_routes.sort_routes(ids, expert_offset, num_experts=num_experts, sm_count=self.sm_count)
 
     def group_routes(self, ids: Array, num_experts: int, expert_offset: Array | None) -> SortedRoutes:
-        """One token's routes share no expert, so sorting them would gain nothing."""
+        """With one token, each route is its own group of one row, which saves the sort's launch."""
         if len(ids) > 1:
             return self.sort_routes(ids, num_experts, expert_offset)
         one_token = OneToken(ids[0], None if expert_offset is None else expert_offset.reshape(1), num_experts)

@@ -105,9 +105,18 @@ def test_a_layer_whose_projections_cancel_in_size(target, format, up, down):
     target.check(fused_moe_gmm, x, target.pack(experts), routing)
 
 
+@pytest.mark.dtypes("bfloat16")
+@pytest.mark.parametrize("ids", sample([[0, -1, 2], [1, 0, -1]], on_kernels=1), ids=str)
+def test_one_token_whose_experts_may_have_extreme_scales(target, ids):
+    x, experts, _ = random_layer(5, target.dtype, tokens=1)
+    gains = jnp.array([1, 2.0**45, 1, 1], target.dtype)[:, None, None]
+    experts = Experts(experts.gate, experts.up * gains, experts.down / gains).quantize("int4", (32, 1))
+    target.check(fused_moe_gmm, x, target.pack(experts), routing_of([ids], 0.5))
+
+
 @pytest.mark.slow
 @pytest.mark.dtypes("bfloat16", "float16")
-def test_its_gradient(target):
+def test_the_gradient_through_extreme_scales(target):
     x, experts, routing = rescaled_layer(target.dtype, "int4", 2.0**45, 2.0**-45)
     layer = functools.partial(fused_moe_gmm, experts=target.pack(experts), backend=target.backend)
     dy, floats = dense.cotangent_like(x), experts.dequantize("float32")

@@ -51,7 +51,7 @@ def compile_kernels(monkeypatch, capfd):
         placed = jax.tree.map(lambda a: ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments)
         program = jax.jit(function, **options).lower(*placed).compile()
         log = "".join(capfd.readouterr())
-        # Either of these leaves a kernel right, and several times slower.
+        # Either makes a kernel several times slower, and both at once have given wrong results.
         assert "are serialized" not in log
         assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= 128
         return set(re.findall(r"entry function '(\w+)_mosaic_gpu_kernel'", log)), program
@@ -86,6 +86,7 @@ def workload_of(model, **options):
         ("Mixtral-8x7B", 8192, {"format": "int4"}),
         ("gpt-oss-120b", 8192, {"format": "mxfp4"}),
         ("GLM-4.5-Air", 128, {"format": "nvfp4"}),
+        ("Qwen3-30B-A3B", 8192, {"format": "nvfp4"}),
         ("OLMoE-1B-7B", 8192, {"format": "int8"}),
         ("Qwen3-30B-A3B", 8192, {"format": "fp8"}),
     ],

@@ -80,10 +80,6 @@ class Consumer(Role):
             products = self._multiply_by_warps(slot, height)
         else:
             products = self._multiply(slot, height)
-        products = [
-            reader.undo_headroom(product) if reader.decodes else product
-            for (reader, _), product in zip(self._products(), products, strict=True)
-        ]
         return self._padded(products, f"a tile of {height} rows")
 
     def _padded(self, products: list[Array], what: str) -> list[Array]:

@@ -28,6 +28,7 @@ class TileEpilogue:
         column_axis, count = 1 - row_axis, len(self.readers)
         each_row, each_column = (plgpu.Layout.WGMMA.reduce(axis) for axis in (column_axis, row_axis))
         terms = [reader.column_terms(tile, slab, each_column) for slab in slabs for reader in self.readers]
+        headrooms = [reader.headroom(tile) for reader in self.readers] * len(slabs)
 
         def finish(products: Sequence[Array], first_row: Array | int) -> list[Array]:
             row_scale = None
@@ -35,7 +36,8 @@ class TileEpilogue:
                 rows = tile.first_row + first_row + lanes.iota((products[0].shape[row_axis],), 0, each_row)
                 row_scale = lanes.load(self.refs.row_scale, (rows,), each_row, consecutive=False)
             results = []
-            for product, (scale, bias) in zip(products, terms, strict=True):
+            for product, headroom, (scale, bias) in zip(products, headrooms, terms, strict=True):
+                product = _apply(jnp.multiply, product, headroom, column_axis)
                 product = _apply(jnp.multiply, product, row_scale, row_axis)
                 product = _apply(jnp.multiply, product, scale, column_axis)
                 results.append(_apply(jnp.add, product, bias, column_axis))

@@ -20,6 +20,7 @@ from tpu_moe_kernels.gpu.hopper.gmm.tiles import Tiles
 from tpu_moe_kernels.interface.operands import OneToken
 
 BAND = 16  # row tiles that cross all the columns before the next ones start, so their rows stay in L2
+MOST_UNROLLED_ROUTES = 16
 
 
 class Tile(NamedTuple):
@@ -130,16 +131,22 @@ class OneTokenSchedule(Schedule):
     one_token: OneToken
 
     def for_each_tile(self, visit: Callable[[Tile, Any], Any], carry: Any) -> Any:
+        is_extreme = None if self.is_extreme is None else self._is_any_extreme(self.is_extreme)
+
         def visit_if_here(number: Array, carry: Any) -> Any:
             route, column_tile = lanes.divide(number, self.column_tiles)
             expert = self.one_token.expert(route)
-
-            def visit_tile() -> Any:
-                is_extreme = None if self.is_extreme is None else self.is_extreme(expert)
-                return visit(
-                    Tile(expert, route, jnp.int32(1), column_tile * self.tiles.columns, is_extreme), carry
-                )
-
-            return lax.cond(expert >= 0, visit_tile, lambda: carry)
+            tile = Tile(expert, route, jnp.int32(1), column_tile * self.tiles.columns, is_extreme)
+            return lax.cond(expert >= 0, lambda: visit(tile, carry), lambda: carry)
 
         return self._for_each_number(self.one_token.ids.shape[0] * self.column_tiles, visit_if_here, carry)
+
+    def _is_any_extreme(self, is_extreme: Callable[[Array], Array]) -> Array:
+        """Asked once for all the routes, while the first weights arrive, so that no tile waits for a flag."""
+
+        def include(route: Array, found: Array) -> Array:
+            expert = self.one_token.expert(route)
+            return found | ((expert >= 0) & is_extreme(jnp.maximum(expert, 0)))
+
+        routes = self.one_token.ids.shape[0]
+        return lax.fori_loop(0, routes, include, jnp.bool_(False), unroll=routes <= MOST_UNROLLED_ROUTES)

@@ -110,6 +110,10 @@ class Reader(ABC):
     def _copy(self, window: Ref, name: str, slot: Array, barrier: Ref) -> None:
         plgpu.copy_gmem_to_smem(window, self.stages[name].at[slot], barrier)
 
+    def headroom(self, tile: Tile) -> Array | None:
+        """The factor by which the decoder leaves a tile's products too small, if it does."""
+        return None
+
     def column_terms(
         self, tile: Tile, slab: Array | int, layout: Layout
     ) -> tuple[Array | None, Array | None]:
@@ -294,9 +298,11 @@ class QuantizedReader(Reader):
 
         return decoders.scaled(decoded, each_scale, self.weight.scale.dtype)
 
-    def undo_headroom(self, product: Array) -> Array:
-        """A product of `operand`s, at its true size."""
-        return product if self._scaling_decoder is None else product * decoders.HEADROOM
+    def headroom(self, tile: Tile) -> Array | None:
+        if self._scaling_decoder is None:
+            return None
+        factor = jnp.float32(decoders.HEADROOM)
+        return factor if tile.is_extreme is None else jnp.where(tile.is_extreme, jnp.float32(1), factor)
 
     def unscaled_operand(self, slot: Array, slab: Array, row: Array) -> tuple[Array, Array | None]:
         """The exact codes of the operand that holds a step's `row`, and that row's float32 scales.

@@ -28,8 +28,8 @@ test-device: $(VENV)/.installed-dev$(EXTRAS)
 test-models: $(VENV)/.installed-models
 	$(ON_CPU) $(BIN)/pytest -q -m models
 
-# Runs the released tpu-inference and tokamax kernels in the simulator. They need Python 3.12.
-test-peers: $(VENV)/.installed-dev$(EXTRAS) .peers
+# Runs others' kernels in our simulator, and our kernels through the TPU compiler's passes. It needs Python 3.12.
+test-peers: $(VENV)/.installed-dev$(EXTRAS) .peers .passes
 	$(ON_CPU) $(BIN)/pytest -q -m peers
 
 lint: $(VENV)/.installed-dev$(EXTRAS)
@@ -55,3 +55,7 @@ $(VENV)/.installed-models: pyproject.toml | $(BIN)/pip
 # Outside site-packages, since one of these wheels has a top-level package named `tests`.
 .peers: | $(BIN)/pip
 	$(BIN)/pip install -q --no-deps --target $@ tpu-inference==0.32.0 tokamax==0.0.18
+
+# The last jaxlib that ships the TPU compiler's layout passes.
+.passes: | $(BIN)/pip
+	$(BIN)/pip install -q --no-deps --target $@ jax==0.8.1 jaxlib==0.8.1

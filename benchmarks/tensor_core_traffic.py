@@ -11,7 +11,7 @@ import argparse
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,8 @@ from tpu_moe_kernels.interface.operands import Epilogue
 from tpu_moe_kernels.interface.sizes import bits, round_up
 from tpu_moe_kernels.interface.weight import Weight
 from tpu_moe_kernels.simulator.chips import ALL_CHIPS, find_chip
-from tpu_moe_kernels.tpu.tensor_core.gmm import gmm, plan_gmm
+from tpu_moe_kernels.tpu.tensor_core.gmm import gmm
+from tpu_moe_kernels.tpu.tensor_core.gmm_plan import plan_gmm
 
 CONFIGS = Path(__file__).resolve().parents[1] / "configs"
 DTYPE = jnp.bfloat16
@@ -101,7 +102,12 @@ def compare(
     matrix = jax.ShapeDtypeStruct((groups, depth, width), DTYPE)
     weights = (Weight(values=matrix, depth=depth, width=width),) * parts  # type: ignore[arg-type]
     epilogue = Epilogue(DTYPE, jnp.multiply if parts == 2 else None)
-    plan = plan_gmm(rows, groups, weights, epilogue, chip=find_chip(chip, ALL_CHIPS).info, lhs_dtype=DTYPE)
+    plan = plan_gmm(
+        groups, weights, epilogue, chip=find_chip(chip, ALL_CHIPS).info, rows=rows, lhs_dtype=DTYPE
+    )
+    assert plan is not None
+    # The ring of three buffers fetches the same blocks as the pipeline, but has no index map to count.
+    plan = replace(plan, tiles=replace(plan.tiles, weight_buffers=2))
 
     def megablox(*tiling: int) -> Traffic:
         lhs = jax.ShapeDtypeStruct((round_up(rows, tiling[0]), depth), DTYPE)

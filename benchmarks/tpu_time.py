@@ -88,7 +88,7 @@ def _gather_reduce(backend: Backend, rows: Array, x: Array, weights: Array) -> A
 
 def _layer(backend: Backend, ids: Array, x: Array, weights: Array, experts: tpu_moe.Experts) -> Array:
     arrays = x, experts, tpu_moe.Routing(ids, weights), None, None, None
-    return forward(backend, *arrays, fp8_activations=False, dtype=x.dtype, out_dtype=x.dtype)[0]
+    return forward(backend, *arrays, fp8_block=None, dtype=x.dtype, out_dtype=x.dtype)[0]
 
 
 def variants(device_kind: str, operation: Operation) -> Iterator[tuple[str, Backend, str]]:

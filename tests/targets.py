@@ -10,10 +10,10 @@ from jax.extend.core import jaxprs_in_params
 
 import tpu_moe
 from tpu_moe import reference
+from tpu_moe.backends import VERSIONS
 from tpu_moe_kernels.gpu import hopper
 
 CHIPS = ("v5p", "v6e", "v7x")
-VERSIONS = ("v1", "v2")
 HAS_HOPPER_KERNELS = jax.__version_info__ >= (0, 11, 2)
 
 # The dtypes that each back end has kernels for. Tests that name none take the first.
@@ -96,12 +96,20 @@ class Target:
         assert all(name.startswith("hopper_") == (self.backend == "hopper") for name in kernels), names
         if self.backend == "tpu":
             for kernel in tpu_kernels:
-                prefix = f"{kernel}_{self.version}" if kernel.startswith("ragged") else kernel
-                assert any(name.startswith(prefix) for name in kernels), names
+                assert any(name.startswith(self._forms_of(kernel)) for name in kernels), names
+            assert self.version != "one_hot" or not any(name.startswith("ragged") for name in kernels)
         if simulation is not None:
             on_sparse_core = {name for name in kernels if name.startswith("ragged")}
             assert {run.name for run in simulation.kernels} == on_sparse_core
         return result
+
+    def _forms_of(self, kernel):
+        """The names under which a TPU runs `kernel` in this version."""
+        if not kernel.startswith("ragged"):
+            return kernel
+        if self.version != "one_hot":
+            return f"{kernel}_{self.version}"
+        return "tensor_core_gmm", f"tensor_core_one_hot_{kernel.rpartition('_')[2]}"
 
     def check(self, operation, *args, **options):
         """Runs `operation`, and compares it with its reference."""

@@ -17,8 +17,7 @@ from tpu_moe import checks
 from tpu_moe_kernels.interface.backend import Backend, Problem, emulated_device
 from tpu_moe_kernels.xla import XlaBackend
 
-VERSIONS = ("v1", "v2")
-DEFAULT_VERSION = "v2"
+VERSIONS = ("v1", "v2", "one_hot")
 VERSION_VARIABLES = {"gather": "RAGGED_GATHER_VERSION", "gather_reduce": "RAGGED_GATHER_REDUCE_VERSION"}
 
 _chosen_versions = jax.make_user_context(())  # (kernel, version) pairs
@@ -26,8 +25,9 @@ _chosen_versions = jax.make_user_context(())  # (kernel, version) pairs
 
 @contextmanager
 def kernel_versions(*, gather: str | None = None, gather_reduce: str | None = None) -> Iterator[None]:
-    """Picks "v1" or "v2" of each SparseCore kernel inside the block, over the environment variables.
+    """Picks how a TPU gathers and reduces rows inside the block, over the environment variables.
 
+    "v1" and "v2" are SparseCore kernels, and with "one_hot" the TensorCore moves the rows.
     The choice is part of jit's cache key, so it reaches functions that are already jitted.
     """
     given = {"gather": gather, "gather_reduce": gather_reduce}
@@ -40,18 +40,23 @@ def parse_version(name: str, text: str | None) -> str | None:
     """One of `VERSIONS`, or None for unset."""
     version = (text.strip().lower() or None) if isinstance(text, str) else text
     if version is not None and version not in VERSIONS:
-        raise ValueError(f"{name} is {text!r}; use 'v1' or 'v2', or leave it unset")
+        raise ValueError(f"{name} is {text!r}; use 'v1' or 'v2' (SparseCore) or 'one_hot', or leave it unset")
     return version
 
 
-def _version(kernel: str, keywords: dict[str, str | None]) -> str:
+def _version(kernel: str, keywords: dict[str, str | None]) -> str | None:
     variable = VERSION_VARIABLES[kernel]
     return (
         parse_version("version", keywords.get(kernel))
         or dict(_chosen_versions.value).get(kernel)
         or parse_version(variable, os.environ.get(variable))
-        or DEFAULT_VERSION
     )
+
+
+def versions_to_cover() -> list[tuple[str, str]]:
+    """The (gather, gather_reduce) pairs that a check should run: those that are set, and else every one."""
+    gather, reduce = (_version(kernel, {}) for kernel in VERSION_VARIABLES)
+    return list(dict.fromkeys((gather or version, reduce or version) for version in VERSIONS))
 
 
 def simulate(chip: str, **options: Any) -> AbstractContextManager[Any]:

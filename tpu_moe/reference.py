@@ -84,11 +84,12 @@ def dequantize(weight: Any, expert: int) -> Floats:
     return values if weight.global_scale is None else values * _floats(weight.global_scale)[expert]
 
 
-def round_rows_to_fp8(x: Any) -> Floats:
-    """`x` after a round trip through fp8, with a scale for each row and 128 columns."""
+def round_rows_to_fp8(x: Any, columns: int | None = 128) -> Floats:
+    """`x` after a round trip through fp8, with a scale for each row and `columns`; None is all."""
     x = _floats(x)
-    for first in range(0, x.shape[1], 128):
-        block = x[:, first : first + 128]
+    columns = columns or x.shape[1]
+    for first in range(0, x.shape[1], columns):
+        block = x[:, first : first + columns]
         scale = np.maximum(np.abs(block).max(axis=1, keepdims=True) / 448, 2.0**-126)
         block[:] = _floats((block / scale).astype(float8_e4m3fn)) * scale
     return x
@@ -126,14 +127,15 @@ def route(
     return ids, weights
 
 
-def _expert_function(experts: Any, fp8_activations: bool) -> Callable[[int, Floats, Any], Floats]:
+def _expert_function(
+    experts: Any, rounded: Callable[[Floats], Floats]
+) -> Callable[[int, Floats, Any], Floats]:
     """`function(expert, x, factor)`: one expert's output for the rows `factor * x`."""
     gate, up, down = (
         (experts.gate, experts.gate_bias),
         (experts.up, experts.up_bias),
         (experts.down, experts.down_bias),
     )
-    rounded = round_rows_to_fp8 if fp8_activations else _floats
 
     def function(expert: int, x: Floats, factor: Any) -> Floats:
         def linear(rows: Floats, weight: Any, bias: Any) -> Floats:
@@ -154,6 +156,7 @@ def fused_moe_gmm(
     shared: Any = None,
     expert_offset: Any = None,
     activation_dtype: Any = None,
+    activation_block: int | None = 128,
 ) -> Floats:
     shape = np.shape(x)
     x = _floats(x).reshape(-1, shape[-1])
@@ -163,8 +166,11 @@ def fused_moe_gmm(
     real = np.ones(len(x), bool) if routing.valid is None else np.ravel(routing.valid)
     ids[~real] = -1
 
+    def rounded(rows: Floats) -> Floats:
+        return rows if activation_dtype is None else round_rows_to_fp8(rows, activation_block)
+
     y = np.zeros_like(x)
-    routed = _expert_function(experts, activation_dtype is not None)
+    routed = _expert_function(experts, rounded)
     for expert in np.unique(ids[(ids >= 0) & (ids < experts.num_experts)]):
         tokens, slots = np.nonzero(ids == expert)
         weight = weights[tokens, slots, None]
@@ -173,7 +179,7 @@ def fused_moe_gmm(
 
     if shared is not None:
         shared, gate = shared if isinstance(shared, tuple) else (shared, np.ones(len(x)))
-        visit = _expert_function(shared, activation_dtype is not None)
+        visit = _expert_function(shared, rounded)
         for expert in range(shared.num_experts):
             y[real] += _floats(gate).reshape(-1, 1)[real] * visit(expert, x[real], 1)
     return y.reshape(shape)

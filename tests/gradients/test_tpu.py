@@ -15,7 +15,8 @@ from tpu_moe_kernels.interface.operands import Epilogue
 from tpu_moe_kernels.interface.weight import Transposed, Weight
 from tpu_moe_kernels.simulator import check_hardware_rules, chip_mesh, simulate
 from tpu_moe_kernels.tpu.tensor_core.chip import chip_info
-from tpu_moe_kernels.tpu.tensor_core.gmm import gmm, plan_gmm
+from tpu_moe_kernels.tpu.tensor_core.gmm import gmm
+from tpu_moe_kernels.tpu.tensor_core.gmm_plan import plan_gmm
 from tpu_moe_kernels.tpu.tensor_core.tiles import Tiles
 from tpu_moe_kernels.tpu.tensor_core.weight_gradient import plan_weight_gradient, weight_gradient
 
@@ -139,7 +140,7 @@ def test_the_transposed_matmul_with_its_depth_in_parts(width):
         Weight(values=values, depth=200, width=width, first_column=c, first_expert=1) for c in (0, width)
     )
     weights, epilogue = (Transposed(tuple(halves)),), Epilogue(jnp.float32)
-    plan = plan_gmm(160, 3, weights, epilogue, chip=chip_info("TPU7x"), lhs_dtype="float32")
+    plan = plan_gmm(3, weights, epilogue, rows=160, chip=chip_info("TPU7x"), lhs_dtype="float32")
     with simulate("v7x"):
         out = gmm(
             lhs, weights, np.int32(sizes), epilogue, plan=replace(plan, tiles=Tiles(128, 512, 128, (128,)))

@@ -15,7 +15,8 @@ from tpu_moe_kernels.interface.weight import Weight
 from tpu_moe_kernels.simulator import lower_for_chip, simulate
 from tpu_moe_kernels.tpu import TpuBackend
 from tpu_moe_kernels.tpu.tensor_core.chip import chip_info
-from tpu_moe_kernels.tpu.tensor_core.gmm import gmm, plan_gmm
+from tpu_moe_kernels.tpu.tensor_core.gmm import gmm
+from tpu_moe_kernels.tpu.tensor_core.gmm_plan import plan_gmm
 from tpu_moe_kernels.tpu.tensor_core.tiles import Tiles
 from tpu_moe_kernels.tpu.tensor_core.visits import plan_visits
 
@@ -91,7 +92,7 @@ def run(lhs, weights, sizes, first_row=None, row_scale=None, *, kind=V7X, tiles=
     chip, weights = chip_info(kind), tuple(readable(weight, kind) for weight in weights)
     values = lhs.values if isinstance(lhs, ScaledRows) else lhs
     epilogue = Epilogue(**{"out_dtype": jnp.float32, "row_scale": row_scale, **options})
-    plan = plan_gmm(len(values), len(sizes), weights, epilogue, chip=chip, lhs_dtype=values.dtype)
+    plan = plan_gmm(len(sizes), weights, epilogue, chip=chip, rows=len(values), lhs_dtype=values.dtype)
     plan = replace(plan, tiles=tiles or plan.tiles)
     with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(num_cores_or_threads=chip.num_cores)):
         return jax.tree.map(

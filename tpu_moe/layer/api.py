@@ -17,12 +17,12 @@ from tpu_moe.ops import float16
 from tpu_moe.ops.weight_gradients import check_frozen
 from tpu_moe.parallel import Parallel, ShardedExperts
 from tpu_moe.parallel.layer import layer_on_mesh
+from tpu_moe.parallel.placement import checked_fp8_block
 from tpu_moe.routing import Routing
 from tpu_moe.weights.experts import Experts
 from tpu_moe.weights.stored import has_act_order
 from tpu_moe_kernels.interface.backend import Backend, Problem
 from tpu_moe_kernels.interface.operands import Rows
-from tpu_moe_kernels.interface.rows import FP8
 
 AnyExperts = Experts | ShardedExperts
 Shared = AnyExperts | tuple[AnyExperts, ArrayLike]
@@ -37,6 +37,7 @@ def fused_moe_gmm(
     parallel: Parallel | None = None,
     expert_offset: ArrayLike | None = None,
     activation_dtype: DTypeLike | None = None,
+    activation_block: int | None = 128,
     out_dtype: DTypeLike | None = None,
     backend: str | None = None,
 ) -> Array:
@@ -48,13 +49,23 @@ def fused_moe_gmm(
         parallel: Spreads the layer over a mesh. Put the weights there once, with `tpu_moe.place`.
         expert_offset: The global id of the first of `experts`, which are then one shard; it may be traced.
             The result is that shard's part of the sum, plus all of `shared`.
-        activation_dtype: `jnp.float8_e4m3fn` quantises the input of each matmul, with a scale for each
-            token and 128 columns.
+        activation_dtype: `jnp.float8_e4m3fn` quantises the input of each matmul.
+        activation_block: The columns of such an input that share a scale: a multiple of 128, or None for
+            the whole row.
         out_dtype: x's dtype by default. `jnp.float32` keeps partial sums unrounded.
         backend: "tpu", "hopper" or "xla". None takes the best for the device.
     """
     chosen, layer, arrays, options = _prepare(
-        x, experts, routing, shared, parallel, expert_offset, activation_dtype, out_dtype, backend
+        x,
+        experts,
+        routing,
+        shared,
+        parallel,
+        expert_offset,
+        activation_dtype,
+        activation_block,
+        out_dtype,
+        backend,
     )
     return layer(chosen, *arrays, **options)
 
@@ -68,6 +79,7 @@ def explain(
     parallel: Parallel | None = None,
     expert_offset: ArrayLike | None = None,
     activation_dtype: DTypeLike | None = None,
+    activation_block: int | None = 128,
     out_dtype: DTypeLike | None = None,
     backend: str | None = None,
 ) -> Explanation:
@@ -76,7 +88,16 @@ def explain(
     It traces the layer and runs nothing, so any array may be a `jax.ShapeDtypeStruct`.
     """
     chosen, layer, arrays, options = _prepare(
-        x, experts, routing, shared, parallel, expert_offset, activation_dtype, out_dtype, backend
+        x,
+        experts,
+        routing,
+        shared,
+        parallel,
+        expert_offset,
+        activation_dtype,
+        activation_block,
+        out_dtype,
+        backend,
     )
     return Explanation.of(chosen, layer, *arrays, **options)
 
@@ -91,16 +112,16 @@ def layer_on_one_device(
     shared_gate: Array | None,
     expert_offset: Array | None,
     *,
-    fp8_activations: bool,
+    fp8_block: int | None,
     dtype: DTypeLike,
     out_dtype: DTypeLike,
 ) -> Array:
     arrays = x, experts, routing, shared, shared_gate, expert_offset
-    return forward(backend, *arrays, fp8_activations=fp8_activations, dtype=dtype, out_dtype=out_dtype)[0]
+    return forward(backend, *arrays, fp8_block=fp8_block, dtype=dtype, out_dtype=out_dtype)[0]
 
 
 def _forward_for_training(backend: Backend, wanted: Any, *arrays: Any, **options: Any) -> tuple[Array, Any]:
-    if options["fp8_activations"]:
+    if options["fp8_block"]:
         raise NotImplementedError(
             "activation_dtype is fp8, and rounding has no gradient; leave activation_dtype out to train"
         )
@@ -123,6 +144,7 @@ def _prepare(
     parallel: Parallel | None,
     expert_offset: Any,
     activation_dtype: DTypeLike | None,
+    activation_block: int | None,
     out_dtype: DTypeLike | None,
     backend: str | None,
 ) -> tuple[Backend, Callable[..., Array], tuple[Any, ...], dict[str, Any]]:
@@ -131,8 +153,6 @@ def _prepare(
     checks.axes("x", x, "[T, H]", 1)
     per_token = x.shape[:-1], (math.prod(x.shape[:-1]),)
     fp8_activations = activation_dtype is not None
-    if fp8_activations:
-        checks.dtype_in("activation_dtype", activation_dtype, [FP8])
     _check_experts("experts", experts, x, fp8_activations, parallel)
 
     checks.instance(
@@ -162,9 +182,11 @@ def _prepare(
         out_dtype = float16.safe_dtype(x.dtype) if is_part else x.dtype
     out_dtype = checks.dtype_in("out_dtype", out_dtype, [x.dtype, jnp.float32])
     located = (x, experts) if parallel is None else mesh.array_on(mesh.checked(parallel))
-    chosen = backends.choose(backend, _problem(x, experts, top_k, shared, parallel, fp8_activations), located)
+    widths = x.shape[-1], *(e.intermediate_size for e in (experts, shared) if e is not None)
+    fp8_block = checked_fp8_block(activation_dtype, activation_block, parallel, max(widths))
+    chosen = backends.choose(backend, _problem(x, experts, top_k, shared, parallel, fp8_block), located)
     arrays = x, experts, routing, shared, shared_gate, expert_offset
-    options = {"fp8_activations": fp8_activations, "out_dtype": out_dtype}
+    options = {"fp8_block": fp8_block, "out_dtype": out_dtype}
     if parallel is None:
         checks.replicated("experts", experts)
         checks.replicated("shared", shared)
@@ -173,7 +195,7 @@ def _prepare(
 
 
 def _problem(
-    x: Array, experts: AnyExperts, top_k: int, shared: AnyExperts | None, parallel: Any, fp8_activations: bool
+    x: Array, experts: AnyExperts, top_k: int, shared: AnyExperts | None, parallel: Any, fp8_block: int | None
 ) -> Problem:
     def of(experts: AnyExperts, shards: int) -> Problem:
         if isinstance(experts, ShardedExperts):
@@ -182,7 +204,7 @@ def _problem(
 
     routed = of(experts, 1 if parallel is None else parallel.size(parallel.expert_axes))
     extra = Problem((), x.dtype) if shared is None else of(shared, 1)
-    is_quantized = fp8_activations or (parallel is not None and parallel.gather_dtype is not None)
+    is_quantized = fp8_block or (parallel is not None and parallel.gather_dtype is not None)
     return Problem(
         ("gmm",),
         x.dtype,

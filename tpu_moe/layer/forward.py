@@ -41,21 +41,22 @@ def forward(
     shared_gate: Array | None,
     expert_offset: Array | None,
     *,
-    fp8_activations: bool,
+    fp8_block: int | None,
     dtype: DTypeLike,
     out_dtype: DTypeLike,
     training: bool = False,
 ) -> tuple[Array, dict[str, Residuals]]:
     """The result, and the residuals of the "routed" and "shared" experts. They are empty unless `training`.
 
-    `dtype` is x's, or the one that it was quantised from. There are no collectives.
+    `dtype` is x's, or the one that it was quantised from. With `fp8_block`, the matmuls' inputs are rounded
+    to fp8 with a scale for that many columns. There are no collectives.
     """
     shape = (*values_of(x).shape[:-1], experts.hidden_size)
     if values_of(x).size == 0:
         return jnp.zeros_like(values_of(x), out_dtype), {}
     tokens = jax.tree.map(lambda a: a.reshape(-1, a.shape[-1]), x)
-    if fp8_activations and not isinstance(tokens, ScaledRows):
-        tokens = backend.quantize_rows(tokens)
+    if fp8_block and not isinstance(tokens, ScaledRows):
+        tokens = backend.quantize_rows(tokens, fp8_block)
 
     residuals, sum_dtype = {}, out_dtype if shared is None else jnp.float32
     if routing.ids.size:
@@ -126,11 +127,10 @@ def _shared(
 def _first_epilogue(tokens: Rows, dtype: DTypeLike, experts: Experts, training: bool) -> Epilogue:
     row_dtype = float16.safe_dtype(dtype)
     saved_dtype = row_dtype if activations.survives_rounding(experts.activation) else jnp.dtype(jnp.float32)
-    return Epilogue(
-        out_dtype=jnp.dtype(FP8) if isinstance(tokens, ScaledRows) else row_dtype,
-        activation=activations.resolve(experts.activation, gated=experts.gated),
-        saved_dtype=saved_dtype if training else None,
-    )
+    activation = activations.resolve(experts.activation, gated=experts.gated)
+    if isinstance(tokens, ScaledRows):
+        return Epilogue(jnp.dtype(FP8), activation, out_block=tokens.block)
+    return Epilogue(row_dtype, activation, saved_dtype=saved_dtype if training else None)
 
 
 def _second_operands(backend: Backend, hidden: Rows, dtype: DTypeLike) -> tuple[Rows, Epilogue]:

@@ -32,7 +32,7 @@ from tpu_moe.routing import Routing
 from tpu_moe.weights.experts import Experts
 from tpu_moe_kernels.interface.backend import Backend
 from tpu_moe_kernels.interface.manual_axes import vary_like
-from tpu_moe_kernels.interface.operands import Rows, ScaledRows, local_experts
+from tpu_moe_kernels.interface.operands import ROW_SCALE_WIDTH, Rows, ScaledRows, local_experts
 from tpu_moe_kernels.interface.rows import dequantize_rows
 
 MOST_BFLOAT16_TERMS = 8
@@ -67,9 +67,7 @@ def _in_tracing_context(function: Callable[..., Array]) -> Callable[..., Array]:
     return traced
 
 
-@functools.partial(
-    jax.jit, static_argnums=0, static_argnames=("layer", "parallel", "fp8_activations", "out_dtype")
-)
+@functools.partial(jax.jit, static_argnums=0, static_argnames=("layer", "parallel", "fp8_block", "out_dtype"))
 @_in_tracing_context
 def layer_on_mesh(
     backend: Backend,
@@ -82,24 +80,20 @@ def layer_on_mesh(
     *,
     layer: Callable[..., Array],
     parallel: Parallel,
-    fp8_activations: bool,
+    fp8_block: int | None,
     out_dtype: DTypeLike,
 ) -> Array:
     """Spreads `layer`, which takes the same arguments and runs on one device, over `parallel`."""
     # Each set of experts, with the axes that split it.
-    weights = [
-        (for_call(backend, experts, parallel, shared=False, fp8_activations=fp8_activations), parallel)
-    ]
+    weights = [(for_call(backend, experts, parallel, shared=False, fp8_block=fp8_block), parallel)]
     if shared is not None:
         split = for_shared(parallel)
-        weights.append(
-            (for_call(backend, shared, split, shared=True, fp8_activations=fp8_activations), split)
-        )
+        weights.append((for_call(backend, shared, split, shared=True, fp8_block=fp8_block), split))
     cut, tokens = weights[0][0].cut, math.prod(x.shape[:-1])
     chunks, chunk_size = parallel.chunks(tokens)
     padded_tokens = parallel.size(parallel.token_axes) * chunks * chunk_size
     part_dtype = reduction_dtype(parallel, routing.ids.shape[-1], shared is not None, out_dtype)
-    run_layer = functools.partial(layer, backend, fp8_activations=fp8_activations, dtype=x.dtype)
+    run_layer = functools.partial(layer, backend, fp8_block=fp8_block, dtype=x.dtype)
     parts = () if parallel.reduce else (parallel.size(parallel.weight_axes),)
     out_shape = (*parts, *x.shape[:-1], experts.hidden_size)
 
@@ -124,7 +118,7 @@ def layer_on_mesh(
             )
 
         stages = (
-            functools.partial(_gather, backend, parallel, fp8_activations),
+            functools.partial(_gather, backend, parallel, fp8_block),
             compute if shared is None or parallel.expert_axes else compute_whole,
             lambda part: _reduce(backend, parallel, part).astype(out_dtype),
         )
@@ -207,7 +201,7 @@ def _pipeline(
     return jnp.concatenate([*results, reduce(part)[None], reduce(compute(gathered))[None]])
 
 
-def _gather(backend: Backend, parallel: Parallel, fp8_activations: bool, batch: _Batch) -> _Batch:
+def _gather(backend: Backend, parallel: Parallel, fp8_block: int | None, batch: _Batch) -> _Batch:
     """Two collectives: one for the tokens, and one for all that is small."""
     axes, x = parallel.gather_axes, batch.x
     if not axes:
@@ -215,11 +209,10 @@ def _gather(backend: Backend, parallel: Parallel, fp8_activations: bool, batch: 
     assert not isinstance(x, ScaledRows)
     values, scale = x, None
     # Tokens that the matmul will quantise lose nothing by travelling so.
-    if fp8_activations or parallel.gather_dtype is not None:
+    if fp8_block or parallel.gather_dtype is not None:
         refusal = " with fp8 activations or an fp8 gather; leave activation_dtype and gather_dtype out"
-        rows = Call(name="fused_moe_gmm", function=backend.quantize_rows, refusal=refusal)(
-            gradient_sums.detached(x)
-        )
+        quantize = functools.partial(backend.quantize_rows, block=fp8_block or ROW_SCALE_WIDTH)
+        rows = Call(name="fused_moe_gmm", function=quantize, refusal=refusal)(gradient_sums.detached(x))
         values, scale = rows.values, rows.scale
     backend.report("all_gather", f"tokens as {values.dtype}, and their routes, over {', '.join(axes)}")
 
@@ -229,8 +222,8 @@ def _gather(backend: Backend, parallel: Parallel, fp8_activations: bool, batch: 
     scale, routing, gate = _gather_as_words((scale, batch.routing, batch.shared_gate), axes)
     if scale is None:
         return _Batch(values, routing, gate)
-    rows = ScaledRows(gradient_sums.detached(values), scale)
-    return _Batch(rows if fp8_activations else dequantize_rows(rows).astype(x.dtype), routing, gate)
+    rows = ScaledRows(gradient_sums.detached(values), scale, rows.block)
+    return _Batch(rows if fp8_block else dequantize_rows(rows).astype(x.dtype), routing, gate)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

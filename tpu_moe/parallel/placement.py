@@ -24,6 +24,7 @@ from tpu_moe.weights.stored import has_act_order
 from tpu_moe_kernels.interface.backend import Backend
 from tpu_moe_kernels.interface.operands import ROW_SCALE_WIDTH
 from tpu_moe_kernels.interface.rows import FP8
+from tpu_moe_kernels.interface.sizes import round_up
 from tpu_moe_kernels.interface.weight import Weight
 
 
@@ -33,6 +34,7 @@ def place(
     *,
     shared: bool = False,
     activation_dtype: DTypeLike | None = None,
+    activation_block: int | None = 128,
     backend: str | None = None,
 ) -> ShardedExperts:
     """Cuts, pads and packs `experts` once, and sends each device its shard.
@@ -40,7 +42,7 @@ def place(
     Args:
         experts: On one device or on the mesh. For `ShapeDtypeStruct`s, the result holds those too.
         shared: Whether they are for `shared=`. Shared experts are split over the tensor axis alone.
-        activation_dtype: That of the calls to come. In fp8, tensor shards are whole blocks of 128 columns.
+        activation_dtype, activation_block: Those of the calls to come. Tensor shards are then whole blocks.
         backend: The back end to pack for. None takes the mesh's own.
     """
     checks.instance("experts", experts, Experts, "pass tpu_moe.Experts(gate, up, down)")
@@ -54,11 +56,13 @@ def place(
             intermediate_size=experts.intermediate_size,
             column_block=None,
             activation_dtype=activation_dtype,
+            activation_block=activation_block,
             backend=backend,
         )
         return placed if experts.layer_index is None else placed.layer(int(experts.layer_index))
 
-    cut = _cut(parallel, experts.num_experts, experts.intermediate_size, activation_dtype)
+    fp8_block = checked_fp8_block(activation_dtype, activation_block, parallel, experts.intermediate_size)
+    cut = _cut(parallel, experts.num_experts, experts.intermediate_size, fp8_block)
     chosen = _packing_backend(backend, experts, parallel, cut.expert_shards)
     run = functools.partial(
         _place_on_mesh, parallel=parallel, cut=cutting.holding_blocks(cut, experts), backend=chosen
@@ -84,6 +88,7 @@ def place_from(
     column_block: int | None,
     shared: bool = False,
     activation_dtype: DTypeLike | None = None,
+    activation_block: int | None = 128,
     backend: str | None = None,
 ) -> ShardedExperts:
     """As `place`, for weights that are read a shard at a time. Each process reads only its own shards.
@@ -99,7 +104,8 @@ def place_from(
     num_experts = checks.count("num_experts", num_experts)
     size = checks.count("intermediate_size", intermediate_size)
     block = 1 if column_block is None else checks.count("column_block", column_block)
-    cut = _cut(parallel, num_experts, size, activation_dtype, block)
+    fp8_block = checked_fp8_block(activation_dtype, activation_block, parallel, size)
+    cut = _cut(parallel, num_experts, size, fp8_block, block)
 
     @functools.lru_cache(maxsize=1)
     def read_once(first: int, end: int, first_column: int, end_column: int) -> Experts:
@@ -136,12 +142,29 @@ def _is_on_one_device(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray) or (is_concrete and len(leaf.sharding.device_set) == 1)
 
 
-def _cut(
-    parallel: Parallel, num_experts: int, size: int, activation_dtype: DTypeLike | None, block: int = 1
-) -> Cut:
-    if activation_dtype is not None:
-        checks.dtype_in("activation_dtype", activation_dtype, [FP8])
-        block = math.lcm(block, ROW_SCALE_WIDTH)
+def checked_fp8_block(
+    activation_dtype: DTypeLike | None, activation_block: int | None, parallel: Parallel | None, widest: int
+) -> int | None:
+    """The columns that share an fp8 scale, in rows of at most `widest`; None if nothing is rounded."""
+    if activation_block is not None and checks.count("activation_block", activation_block) % ROW_SCALE_WIDTH:
+        raise ValueError(
+            f"activation_block is {activation_block}; pass a multiple of 128, or None for the whole row"
+        )
+    if activation_dtype is None:
+        return None
+    checks.dtype_in("activation_dtype", activation_dtype, [FP8])
+    if activation_block is None and parallel is not None and parallel.tensor_axes:
+        raise ValueError(
+            "activation_block is None, but tensor_axis splits the rows that would share one scale; "
+            "pass a multiple of 128 that divides a shard's width"
+        )
+    whole_row = round_up(widest, ROW_SCALE_WIDTH)
+    return min(int(activation_block or whole_row), whole_row)
+
+
+def _cut(parallel: Parallel, num_experts: int, size: int, fp8_block: int | None, block: int = 1) -> Cut:
+    """Tensor shards are whole multiples of both blocks."""
+    block = math.lcm(block, min(fp8_block or 1, round_up(size, ROW_SCALE_WIDTH)))
     return Cut(
         num_experts=num_experts,
         intermediate_size=size,
@@ -261,10 +284,10 @@ def for_call(
     parallel: Parallel,
     *,
     shared: bool,
-    fp8_activations: bool,
+    fp8_block: int | None,
 ) -> ShardedExperts:
     """Experts that nobody placed are read where they are if the mesh divides them, or else placed now."""
-    cut = _cut(parallel, experts.num_experts, experts.intermediate_size, FP8 if fp8_activations else None)
+    cut = _cut(parallel, experts.num_experts, experts.intermediate_size, fp8_block)
     if isinstance(experts, ShardedExperts):
         _check_fit(experts.cut, cut, shared)
         return experts
@@ -286,6 +309,6 @@ def _check_fit(placed: Cut, wanted: Cut, shared: bool) -> None:
     if placed.shard_width % wanted.block:
         raise ValueError(
             f"activation_dtype is fp8, but the tensor shards of {name} are {placed.shard_width} wide, which "
-            f"splits the {ROW_SCALE_WIDTH} columns that share a scale; "
-            "pass activation_dtype to tpu_moe.place too"
+            f"splits the {wanted.block} columns that share a scale; "
+            "pass activation_dtype and activation_block to tpu_moe.place too"
         )

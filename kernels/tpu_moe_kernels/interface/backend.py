@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from tpu_moe_kernels.interface.formats import Format
 from tpu_moe_kernels.interface.operands import (
+    ROW_SCALE_WIDTH,
     Epilogue,
     Gathered,
     Product,
@@ -132,7 +133,7 @@ class Backend(ABC):
         if isinstance(x, ScaledRows):
             # The scales are too narrow for a kernel that moves whole rows.
             scale = jnp.take(x.scale, routes.token_of_row, axis=0, mode="clip")
-            rows = ScaledRows(self.rows_of(Gathered(x.values, routes)), scale)
+            rows = ScaledRows(self.rows_of(Gathered(x.values, routes)), scale, x.block)
         else:
             rows = self.rows_of(Gathered(x, routes))
         return self.gmm(rows, weights, routes.group_sizes, epilogue)
@@ -171,10 +172,16 @@ class Backend(ABC):
         self.report("xla_activation", reason)
         with jax.named_scope("xla_activation"):
             result = epilogue.activation(*products)
-        out = self.quantize_rows(result) if epilogue.out_dtype == FP8 else result.astype(epilogue.out_dtype)
+        is_fp8 = epilogue.out_dtype == FP8
+        out = self.quantize_rows(result, epilogue.out_block) if is_fp8 else result.astype(epilogue.out_dtype)
         if epilogue.saved_dtype is None:
             return Product(out)
         return Product(out, tuple(product.astype(epilogue.saved_dtype) for product in products))
+
+    def quantize_apart(self, multiply: Callable[[Epilogue], Product], epilogue: Epilogue) -> Product:
+        """A matmul with an fp8 result as `multiply(epilogue)` in float32, and then `quantize_rows`."""
+        result = multiply(replace(epilogue, out_dtype=jnp.dtype(jnp.float32))).out
+        return Product(self.quantize_rows(result, epilogue.out_block))
 
     @abstractmethod
     def weight_gradient(
@@ -197,7 +204,7 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def quantize_rows(self, x: Array) -> ScaledRows:
+    def quantize_rows(self, x: Array, block: int = ROW_SCALE_WIDTH) -> ScaledRows:
         """`x` as `ScaledRows`. A block's scale is `max(its largest magnitude / 448, 2**-126)`."""
 
     @abstractmethod

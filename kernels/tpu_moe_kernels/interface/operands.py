@@ -13,7 +13,7 @@ Activation = Callable[..., Array]
 """Elementwise and hashable. Takes one float32 array for each weight of a matmul: (gate, up) or (up,)."""
 
 ROW_SCALE_WIDTH = 128
-"""The number of columns that share a scale in `ScaledRows`."""
+"""`ScaledRows` hold a scale for each this many columns."""
 
 
 def static(**options: Any) -> Any:
@@ -24,10 +24,14 @@ def static(**options: Any) -> Any:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ScaledRows:
-    """Activations in fp8: element `[r, c]` is `values[r, c] * scale[r, c // ROW_SCALE_WIDTH]`."""
+    """Activations in fp8: element `[r, c]` is `values[r, c] * scale[r, c // ROW_SCALE_WIDTH]`.
+
+    Each `block` columns were rounded together, so a wider block repeats its scale.
+    """
 
     values: Array  # float8_e4m3fn [M, C]
     scale: Array  # float32 [M, ceil(C / ROW_SCALE_WIDTH)]
+    block: int = static(default=ROW_SCALE_WIDTH)  # a multiple of that; it may exceed C
 
 
 Rows = Array | ScaledRows
@@ -53,6 +57,7 @@ class Epilogue:
     row_scale: Array | None = None  # float32 [M]
     addends: tuple[Array, ...] | None = None  # [M, width] for each weight, in any float dtype
     saved_dtype: DTypeLike | None = static(default=None)  # of pre-activations to return; not with fp8 rows
+    out_block: int = static(default=ROW_SCALE_WIDTH)  # the `block` of an fp8 result
 
 
 class Product(NamedTuple):

@@ -6,6 +6,7 @@ from jax.typing import DTypeLike
 
 from tpu_moe_kernels.interface.formats import spread_axis
 from tpu_moe_kernels.interface.operands import ROW_SCALE_WIDTH, Rows, ScaledRows
+from tpu_moe_kernels.interface.sizes import round_up
 
 FP8 = jnp.float8_e4m3fn
 FP8_MAX = 448.0
@@ -41,12 +42,13 @@ def float16_factors(largest: Array) -> tuple[Array, Array]:
     return factor, inverse
 
 
-def quantize_rows(x: Array) -> ScaledRows:
+def quantize_rows(x: Array, block: int) -> ScaledRows:
     rows, width = x.shape
-    x = x.astype(jnp.float32)
-    blocks = jnp.pad(x, ((0, 0), (0, -width % ROW_SCALE_WIDTH))).reshape(rows, -1, ROW_SCALE_WIDTH)
+    x, columns = x.astype(jnp.float32), min(block, round_up(width, ROW_SCALE_WIDTH))
+    blocks = jnp.pad(x, ((0, 0), (0, -width % columns))).reshape(rows, -1, columns)
     scale = jnp.maximum(jnp.abs(blocks).max(axis=-1) / FP8_MAX, SMALLEST_SCALE)
-    return ScaledRows(saturate(x / spread_axis(scale, -1, ROW_SCALE_WIDTH, width), FP8), scale)
+    repeated = jnp.repeat(scale, columns // ROW_SCALE_WIDTH, axis=1)[:, : -(-width // ROW_SCALE_WIDTH)]
+    return ScaledRows(saturate(x / spread_axis(scale, -1, columns, width), FP8), repeated, block)
 
 
 def dequantize_rows(rows: Rows) -> Array:

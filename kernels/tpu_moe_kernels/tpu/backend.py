@@ -1,10 +1,10 @@
-"""`TpuBackend`: SparseCore gathers around TensorCore matmuls. Routing and sorting stay with XLA.
+"""`TpuBackend`: SparseCore gathers around TensorCore matmuls.
 
     x --gather--> rows --gmm, activation--> hidden --gmm--> rows --gather-reduce--> y
       SparseCore         TensorCore                 TensorCore     SparseCore
 
 A SparseCore moves 32-bit elements, so between the two kinds of core narrower rows travel packed, several
-columns to an int32.
+columns to an int32. With few routes no SparseCore runs: the matmuls move the rows; see `one_hot.py`.
 """
 
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ from tpu_moe_kernels._jax.pallas_tpu import chip_version_from_device_kind, tenso
 from tpu_moe_kernels.interface.activation import obstacle
 from tpu_moe_kernels.interface.backend import Backend, Problem, Step
 from tpu_moe_kernels.interface.operands import (
+    ROW_SCALE_WIDTH,
     Epilogue,
     Gathered,
     Product,
@@ -31,9 +32,11 @@ from tpu_moe_kernels.interface.operands import (
 )
 from tpu_moe_kernels.interface.weight import Layout, Transposed, Weight, Weights, alone
 from tpu_moe_kernels.tpu import layout, sparse_core
-from tpu_moe_kernels.tpu.tensor_core import rowwise, tiles, weight_gradient
+from tpu_moe_kernels.tpu.tensor_core import one_hot, rowwise, tiles, weight_gradient
 from tpu_moe_kernels.tpu.tensor_core.chip import chip_info
-from tpu_moe_kernels.tpu.tensor_core.gmm import gmm, plan_gmm
+from tpu_moe_kernels.tpu.tensor_core.gmm import Reduction, gmm
+from tpu_moe_kernels.tpu.tensor_core.gmm_plan import plan_gmm
+from tpu_moe_kernels.tpu.tensor_core.row_formats import join_scales
 from tpu_moe_kernels.xla import XlaBackend
 
 _FLOAT16_OPERATIONS = {"route", "sort_routes", "gather"}  # XLA's own, or moving only bits
@@ -43,8 +46,8 @@ _FLOAT16_OPERATIONS = {"route", "sort_routes", "gather"}  # XLA's own, or moving
 class TpuBackend(Backend):
     name: ClassVar[str] = "tpu"
     device_kind: str = "TPU v6e"  # every chip reads in place what is packed for this one
-    gather_version: str = "v2"
-    gather_reduce_version: str = "v2"
+    gather_version: str | None = None  # None chooses by size
+    gather_reduce_version: str | None = None
 
     @property
     def chip(self) -> pltpu.TpuInfo:
@@ -59,8 +62,9 @@ class TpuBackend(Backend):
             return f"the kernels need a TPU v4 or later that JAX knows, and this is a {self.device_kind}"
         if jnp.dtype(problem.dtype) == jnp.float16 and not set(problem.operations) <= _FLOAT16_OPERATIONS:
             return "a TPU's kernels cannot compute in float16"
-        if self.has_sparse_core and problem.top_k > sparse_core.MAX_TOP_K:
-            return f"{problem.top_k} routes a token are more than a SparseCore's {sparse_core.MAX_TOP_K}"
+        has_kernels = self.has_sparse_core or self.gather_reduce_version == "one_hot"
+        if has_kernels and problem.top_k > sparse_core.MAX_TOP_K:
+            return f"{problem.top_k} routes a token are more than the kernels' {sparse_core.MAX_TOP_K}"
         if problem.row_width > (widest := rowwise.widest_row(self.chip)):
             return f"x has {problem.row_width} columns, and the chip's VMEM holds {widest}"
         for format, depth in problem.matrices:
@@ -85,6 +89,11 @@ class TpuBackend(Backend):
     def _xla_gathers(self) -> XlaBackend:
         return self._xla(f"a {self.device_kind} has no SparseCore")
 
+    def _version(self, chosen: str | None, *row_counts: int) -> str:
+        """What moves rows between arrays of these heights: a version, or "xla"."""
+        version = chosen or ("one_hot" if max(row_counts) <= one_hot.MOST_ROUTES else "v2")
+        return version if version == "one_hot" or self.has_sparse_core else "xla"
+
     def route(
         self, logits: Array, options: RouterOptions, bias: Array | None, valid: Array | None
     ) -> tuple[Array, Array]:
@@ -97,17 +106,24 @@ class TpuBackend(Backend):
         return self._xla().narrow_rows(x)
 
     def gather(self, x: Array, indices: Array, start: Array, end: Array) -> Array:
-        if not self.has_sparse_core:
+        version = self._version(self.gather_version, len(x), len(indices))
+        if version == "xla":
             return self._xla_gathers.gather(x, indices, start, end)
-        version = self.gather_version
+        if version == "one_hot":
+            self.report(one_hot.GATHER_NAME)
+            return one_hot.gather(x, indices, chip=self.chip)
         self.report(f"ragged_gather_{version}", sparse_core.describe_gather(x, version, rows=len(indices)))
         return sparse_core.gather(x, indices, start, end, version=version)
 
     def gather_reduce(self, x: Array, rows: Array, weights: Array, out_dtype: DTypeLike) -> Array:
-        if not self.has_sparse_core:
+        version = self._version(self.gather_reduce_version, len(x), rows.size)
+        if version == "xla":
             return self._xla_gathers.gather_reduce(x, rows, weights, out_dtype)
-        self._report_gather_reduce(x, rows, out_dtype, packed=False)
-        return sparse_core.gather_reduce(x, rows, weights, out_dtype, version=self.gather_reduce_version)
+        if version == "one_hot":
+            self.report(one_hot.REDUCE_NAME)
+            return one_hot.gather_reduce(x, rows, weights, out_dtype, chip=self.chip)
+        self._report_gather_reduce(version, x, rows, out_dtype, packed=False)
+        return sparse_core.gather_reduce(x, rows, weights, out_dtype, version=version)
 
     def gmm(
         self,
@@ -120,12 +136,16 @@ class TpuBackend(Backend):
         return self._matmul(lhs, weights, group_sizes, epilogue, first_row)
 
     def gather_gmm(self, x: Rows, weights: Weights, routes: SortedRoutes, epilogue: Epilogue) -> Product:
-        # Packed rows cannot be cut into a run for each weight.
-        if not self._gathers_packed or (isinstance(weights[0], Transposed) and len(weights[0].parts) > 1):
+        rows = routes.row_of_route
+        version = self._version(self.gather_version, rows.size)
+        # Neither packed nor gathered rows can be cut into a run for each weight.
+        has_runs = isinstance(weights[0], Transposed) and len(weights[0].parts) > 1
+        if version == "one_hot" and rows.size <= one_hot.MOST_ROUTES and not has_runs:
+            return self._matmul(x, weights, routes.group_sizes, epilogue, routes=routes)
+        if version != "v2" or has_runs:
             return super().gather_gmm(x, weights, routes, epilogue)
-        rows = jax.tree.map(lambda array: self._gather_packed(array, routes.row_of_route), x)
-        sizes: dict[str, Any] = {"rows": routes.row_of_route.size, "lhs_dtype": values_of(x).dtype}
-        return self._matmul(rows, weights, routes.group_sizes, epilogue, **sizes)
+        words = self._gather_packed(join_scales(x) if isinstance(x, ScaledRows) else x, rows)
+        return self._matmul(words, weights, routes.group_sizes, epilogue, **_sizes(x, rows.size))
 
     def gmm_reduce(
         self,
@@ -136,18 +156,21 @@ class TpuBackend(Backend):
         route_weights: Array,
         out_dtype: DTypeLike,
     ) -> Array:
-        if not self.has_sparse_core or jnp.dtype(epilogue.out_dtype) != jnp.bfloat16:
+        rows, weights = routes.row_of_route, alone(weight)
+        version = self._version(self.gather_reduce_version, rows.size)
+        if version == "one_hot" and rows.size <= one_hot.MOST_ROUTES:
+            sizes = _sizes(hidden, rows.size, moved_routes=rows.shape)
+            if plan := plan_gmm(len(routes.group_sizes), weights, epilogue, chip=self.chip, **sizes):
+                self.report(plan.name, f"{plan.tiles}; sums each token's rows (one_hot)")
+                reduction = Reduction(rows, route_weights, jnp.dtype(out_dtype))
+                return gmm(hidden, weights, routes.group_sizes, epilogue, plan=plan, reduction=reduction).out
+        if version not in ("v1", "v2") or jnp.dtype(epilogue.out_dtype) != jnp.bfloat16:
             return super().gmm_reduce(hidden, weight, routes, epilogue, route_weights, out_dtype)
         out_words = sparse_core.packed_width(weight.width)
-        words = self._matmul(hidden, alone(weight), routes.group_sizes, epilogue, out_words=out_words).out
-        self._report_gather_reduce(words, routes.row_of_route, out_dtype, packed=True)
+        words = self._matmul(hidden, weights, routes.group_sizes, epilogue, out_words=out_words).out
+        self._report_gather_reduce(version, words, rows, out_dtype, packed=True)
         return sparse_core.gather_reduce_packed(
-            words,
-            routes.row_of_route,
-            route_weights,
-            weight.width,
-            out_dtype,
-            version=self.gather_reduce_version,
+            words, rows, route_weights, weight.width, out_dtype, version=version
         )
 
     def weight_gradient(
@@ -176,9 +199,11 @@ class TpuBackend(Backend):
         self.report(weight_gradient.NAME, str(plan))
         return weight_gradient.weight_gradient(lhs, rhs, group_sizes, first_row, plan=plan)
 
-    def quantize_rows(self, x: Array) -> ScaledRows:
+    def quantize_rows(self, x: Array, block: int = ROW_SCALE_WIDTH) -> ScaledRows:
+        if x.shape[1] > rowwise.widest_row(self.chip):
+            return self._xla("the rows are too wide for VMEM").quantize_rows(x, block)
         self.report("tensor_core_quantize_rows")
-        return rowwise.quantize_rows(x, chip=self.chip)
+        return rowwise.quantize_rows(x, block, chip=self.chip)
 
     def sum_reduce(self, x: Array, factor: float | Array) -> Array:
         self.report("tensor_core_sum_reduce")
@@ -198,7 +223,7 @@ class TpuBackend(Backend):
         routes = jnp.arange(rows.size, dtype=jnp.int32)
         route_of_row = jnp.full(count, -1, jnp.int32)
         route_of_row = route_of_row.at[rows.ravel()].set(routes, mode="drop", wrap_negative_indices=False)
-        if self._gathers_packed:
+        if self._version(self.gather_version, len(x), count) == "v2":
             moved = self._gather_packed(x, rows, num_rows=count)
         else:
             moved = self.gather(x, jnp.maximum(route_of_row, 0) // rows.shape[1], *jnp.int32([0, count]))
@@ -210,22 +235,22 @@ class TpuBackend(Backend):
         result = jax.ShapeDtypeStruct((count, x.shape[1]), out_dtype)
         return rowwise.scale_rows(moved, x.dtype, route_of_row >= 0, multipliers, out, result, chip=self.chip)
 
-    @property
-    def _gathers_packed(self) -> bool:
-        return self.has_sparse_core and self.gather_version == "v2"
-
     def _gather_packed(self, x: Array, rows: Array, num_rows: int | None = None) -> Array:
         self.report("ragged_gather_v2", sparse_core.describe_gather_packed(x, rows.shape[1]))
         return sparse_core.gather_packed(x, rows, num_rows=num_rows)
 
     def _routed_rows(self, rows: Array | Gathered) -> Array:
         """Packed, if the gather packs them."""
-        if isinstance(rows, Gathered) and self._gathers_packed:
+        if (
+            isinstance(rows, Gathered)
+            and self._version(self.gather_version, rows.routes.row_of_route.size) == "v2"
+        ):
             return self._gather_packed(rows.x, rows.routes.row_of_route)
         return self.rows_of(rows)
 
-    def _report_gather_reduce(self, x: Array, rows: Array, out_dtype: DTypeLike, *, packed: bool) -> None:
-        version = self.gather_reduce_version
+    def _report_gather_reduce(
+        self, version: str, x: Array, rows: Array, out_dtype: DTypeLike, *, packed: bool
+    ) -> None:
         detail = sparse_core.describe_gather_reduce(x, rows.shape, out_dtype, version, packed=packed)
         self.report(f"ragged_gather_reduce_{version}", detail)
 
@@ -236,18 +261,29 @@ class TpuBackend(Backend):
         group_sizes: Array,
         epilogue: Epilogue,
         first_row: Array | None = None,
+        routes: SortedRoutes | None = None,
         **options: Any,
     ) -> Product:
-        """`options` are those of `plan_gmm`. Packed rows need `rows` and `lhs_dtype` among them."""
+        """With `routes` it gathers its rows from `lhs`. Packed rows need `_sizes` among the `options`."""
+
+        def multiply(weights: Weights, epilogue: Epilogue) -> Product:
+            return self._matmul(lhs, weights, group_sizes, epilogue, first_row, routes, **options)
+
         if reason := obstacle(epilogue.activation, len(weights), tensor_core_primitives()):
+            return self.activate_apart(
+                lambda i, own: multiply(alone(weights[i]), own), len(weights), epilogue, reason
+            )
+        rows = None if routes is None else routes.row_of_route
+        sizes = _sizes(lhs) if rows is None else _sizes(lhs, rows.size, moved_routes=rows.shape)
+        if plan := plan_gmm(len(group_sizes), weights, epilogue, chip=self.chip, **sizes | options):
+            self.report(plan.name, f"{plan.tiles}{'' if rows is None else '; gathers its rows (one_hot)'}")
+            return gmm(lhs, weights, group_sizes, epilogue, first_row, plan=plan, row_of_route=rows)
+        if routes is not None:
+            return super().gather_gmm(lhs, weights, routes, epilogue)
+        return self.quantize_apart(lambda own: multiply(weights, own), epilogue)
 
-            def multiply(i: int, own: Epilogue) -> Product:
-                return self._matmul(lhs, alone(weights[i]), group_sizes, own, first_row, **options)
 
-            return self.activate_apart(multiply, len(weights), epilogue, reason)
-        options = {"rows": len(values_of(lhs)), "lhs_dtype": values_of(lhs).dtype, **options}
-        plan = plan_gmm(
-            groups=len(group_sizes), weights=weights, epilogue=epilogue, chip=self.chip, **options
-        )
-        self.report(plan.name, str(plan.tiles))
-        return gmm(lhs, weights, group_sizes, epilogue, first_row, plan=plan)
+def _sizes(lhs: Rows, rows: int | None = None, **others: Any) -> dict[str, Any]:
+    """What `plan_gmm` needs to know of `lhs`, or of `rows` rows that are gathered from it."""
+    sizes = {"rows": rows or len(values_of(lhs)), "lhs_dtype": values_of(lhs).dtype, **others}
+    return sizes | {"lhs_block": lhs.block} if isinstance(lhs, ScaledRows) else sizes

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from tpu_moe_kernels.interface.backend import Backend, Problem
 from tpu_moe_kernels.interface.operands import (
+    ROW_SCALE_WIDTH,
     Epilogue,
     Gathered,
     Product,
@@ -108,9 +109,9 @@ class XlaBackend(Backend):
                 parts=parts,
             )
 
-    def quantize_rows(self, x: Array) -> ScaledRows:
+    def quantize_rows(self, x: Array, block: int = ROW_SCALE_WIDTH) -> ScaledRows:
         with self._step("xla_quantize_rows"):
-            return quantize_rows(x)
+            return quantize_rows(x, block)
 
     def narrow_rows(self, x: Array) -> tuple[Array, Array]:
         with self._step("xla_narrow_rows"):

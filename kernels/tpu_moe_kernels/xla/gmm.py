@@ -51,7 +51,8 @@ def gmm(
         if own.addends is not None:
             products = [product + addend for product, addend in zip(products, own.addends, strict=True)]
         result = products[0] if own.activation is None else own.activation(*products)
-        out = quantize_rows(result) if jnp.dtype(own.out_dtype) == FP8 else result.astype(own.out_dtype)
+        is_fp8 = jnp.dtype(own.out_dtype) == FP8
+        out = quantize_rows(result, own.out_block) if is_fp8 else result.astype(own.out_dtype)
         if own.saved_dtype is None:
             return Product(out)
         return Product(out, tuple(product.astype(own.saved_dtype) for product in products))

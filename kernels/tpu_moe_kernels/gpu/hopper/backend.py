@@ -16,6 +16,7 @@ from tpu_moe_kernels.gpu.hopper import layout
 from tpu_moe_kernels.interface.activation import obstacle
 from tpu_moe_kernels.interface.backend import Backend, Problem
 from tpu_moe_kernels.interface.operands import (
+    ROW_SCALE_WIDTH,
     Epilogue,
     Gathered,
     OneToken,
@@ -181,6 +182,10 @@ class HopperBackend(Backend):
                 return self._matmul(lhs, alone(weights[i]), groups, own, first_row, routes)
 
             return self.activate_apart(multiply, len(weights), epilogue, reason)
+        if epilogue.out_dtype == FP8 and epilogue.out_block != ROW_SCALE_WIDTH:
+            return self.quantize_apart(
+                lambda own: self._matmul(lhs, weights, groups, own, first_row, routes), epilogue
+            )
 
         if isinstance(lhs, ScaledRows):
             lhs, epilogue = self._rows_for(lhs, weights, epilogue, routes)
@@ -249,9 +254,11 @@ class HopperBackend(Backend):
         )
         return tuple(g[:, : left.values.shape[1], : right.values.shape[1] // parts] for g in gradients)
 
-    def quantize_rows(self, x: Array) -> ScaledRows:
+    def quantize_rows(self, x: Array, block: int = ROW_SCALE_WIDTH) -> ScaledRows:
         from tpu_moe_kernels.gpu.common import quantize_rows
 
+        if block != ROW_SCALE_WIDTH:
+            return XlaBackend(listener=self.listener).quantize_rows(x, block)
         self.report(quantize_rows.NAME)
         return quantize_rows.quantize_rows(x)
 

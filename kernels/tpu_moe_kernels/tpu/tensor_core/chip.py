@@ -70,11 +70,12 @@ def launch(
     scratch: Sequence[Any] = (),
     aliases: dict[int, int] | None = None,
     cost: pl.CostEstimate | None = None,
+    in_order: bool = False,
 ) -> list[Array]:
-    """Runs `kernel(*scalars, *inputs, *outputs, *scratch)`; the first grid axis may be split over cores.
+    """Runs `kernel(*scalars, *inputs, *outputs, *scratch)`.
 
     Each input and output comes with its `BlockSpec`. `aliases` maps a position in `inputs` to one in
-    `outputs`.
+    `outputs`. The first grid axis may be split over cores, unless the steps must run `in_order`.
     """
     operands, in_specs = zip(*inputs, strict=True)
     arguments = (*scalars, *operands)
@@ -95,7 +96,9 @@ def launch(
             for source, target in (aliases or {}).items()
         },
         compiler_params=pltpu.CompilerParams(
-            dimension_semantics=[pltpu.PARALLEL] + [pltpu.ARBITRARY] * (len(grid) - 1),
+            dimension_semantics=[
+                pltpu.ARBITRARY if axis or in_order else pltpu.PARALLEL for axis in range(len(grid))
+            ],
             vmem_limit_bytes=vmem_limit(chip),
         ),
         cost_estimate=cost,

@@ -14,7 +14,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from tpu_moe_kernels.interface.formats import balance, scale_to_float32
-from tpu_moe_kernels.interface.operands import ROW_SCALE_WIDTH
+from tpu_moe_kernels.interface.rows import FP8
 from tpu_moe_kernels.interface.sizes import bits
 from tpu_moe_kernels.interface.weight import Weight
 from tpu_moe_kernels.tpu.layout import columns_per_scale, rows_per_scale
@@ -23,14 +23,23 @@ from tpu_moe_kernels.tpu.tensor_core.chip import LANES, precision
 _SLAB_DEPTH = 1024  # bounds the decoded values that are alive at once
 
 
-def slab_depth(weight: Weight, lhs_dtype: DTypeLike, chip: pltpu.TpuInfo) -> int:
-    """How much of the depth one matmul takes."""
-    if bits(lhs_dtype) == 8:
-        return ROW_SCALE_WIDTH
-    rows = rows_per_scale(weight) or _SLAB_DEPTH
-    if rows % chip.mxu_column_size == 0:
-        return math.gcd(rows, _SLAB_DEPTH)
-    return _SLAB_DEPTH if weight.scale is None else _SLAB_DEPTH // 2
+def slab_depth(weight: Weight, lhs_dtype: DTypeLike, lhs_block: int, chip: pltpu.TpuInfo) -> int:
+    """How much of the depth one matmul takes. fp8 rows have one scale for each `lhs_block` columns."""
+    rows = rows_per_scale(weight) or 0
+    is_fp8 = bits(lhs_dtype) == 8
+    if is_fp8 and _multiplies_fp8(weight, chip) and rows % LANES == 0:
+        spans, most = [rows], _SLAB_DEPTH
+    elif rows % chip.mxu_column_size == 0:
+        spans, most = [rows and math.gcd(rows, _SLAB_DEPTH)], _SLAB_DEPTH
+    else:
+        spans, most = [], _SLAB_DEPTH // 2
+    # The slab lies within one block of each scale that multiplies its product.
+    span = math.gcd(*spans, lhs_block if is_fp8 and lhs_block < weight.depth else 0)
+    return span if 0 < span <= most else math.gcd(span, most)
+
+
+def _multiplies_fp8(weight: Weight, chip: pltpu.TpuInfo) -> bool:
+    return weight.values.dtype == FP8 and chip.is_matmul_supported(FP8, FP8)
 
 
 def pick(values: Array, index: Array | int, axis: int) -> Array:
@@ -87,9 +96,8 @@ class WeightTile:
         block_rows = rows_per_scale(self.refs)
         scale_product = block_rows is None or start // block_rows == (stop - 1) // block_rows
 
-        is_fp8_pair = bits(lhs.dtype) == 8 and values.dtype == lhs.dtype
         is_direct = scale_product and self.zero_point is None
-        if not (is_fp8_pair and is_direct and self.chip.is_matmul_supported(lhs.dtype, values.dtype)):
+        if not (lhs.dtype == FP8 and is_direct and _multiplies_fp8(self.refs, self.chip)):
             if bits(lhs.dtype) == 8:
                 lhs = lhs.astype(jnp.float32 if values.dtype == jnp.float32 else jnp.bfloat16)
             if not (is_direct and values.dtype == lhs.dtype):

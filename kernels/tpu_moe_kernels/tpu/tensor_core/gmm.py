@@ -10,11 +10,12 @@ Pallas's pipeline fetches a block only when its index changes. So a row tile sta
 groups pass, a group's weights stay while its row tiles pass, and with the depth in one part each is read
 once for a column tile. Row tiles can then be tall, because a visit multiplies only its own rows, in short
 passes. The two cores of a v5p take different column tiles.
+
+This file lays out the blocks. `gmm_plan.py` picks the tiles, and `gmm_kernel.py` is one grid step.
 """
 
 import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,72 +26,31 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from tpu_moe_kernels.interface.operands import ROW_SCALE_WIDTH, Epilogue, Product, Rows, ScaledRows
+from tpu_moe_kernels.interface.operands import ROW_SCALE_WIDTH, Epilogue, Product, Rows, ScaledRows, static
 from tpu_moe_kernels.interface.rows import FP8
 from tpu_moe_kernels.interface.sizes import bits, round_up
 from tpu_moe_kernels.interface.weight import Transposed, Weight, Weights
 from tpu_moe_kernels.tpu.layout import KERNEL_FLOATS, columns_per_scale, rows_per_scale
-from tpu_moe_kernels.tpu.tensor_core.chip import LANES, SUBLANES, Ref, launch, row_multiple
-from tpu_moe_kernels.tpu.tensor_core.decode import WeightTile, pick, slab_depth
+from tpu_moe_kernels.tpu.tensor_core import one_hot, weight_ring
+from tpu_moe_kernels.tpu.tensor_core.chip import LANES, SUBLANES, launch
+from tpu_moe_kernels.tpu.tensor_core.gmm_kernel import Inputs, Scalars, Scratch, kernel
+from tpu_moe_kernels.tpu.tensor_core.gmm_plan import Plan, as_multiplied
 from tpu_moe_kernels.tpu.tensor_core.row_formats import (
     columns_from,
-    load_columns,
-    pack_bfloat16,
-    scale_for_fp8,
+    scale_words,
 )
-from tpu_moe_kernels.tpu.tensor_core.tiles import BIAS_ROWS, Matmul, Tiles, choose_tiles, scale_block
+from tpu_moe_kernels.tpu.tensor_core.tiles import BIAS_ROWS, Tiles, scale_block
 from tpu_moe_kernels.tpu.tensor_core.visits import Visits, plan_visits
 
-NAME = "tensor_core_gmm"
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Reduction:
+    """The arguments of a `Backend.gather_reduce` of the result's rows."""
 
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """Everything static about a call."""
-
-    chip: pltpu.TpuInfo
-    tiles: Tiles
-    rows: int
-    lhs_dtype: DTypeLike
-    name: str
-    out_words: int | None  # the width of the result, if it is packed bfloat16
-    transposed: bool
-
-
-def plan_gmm(
-    rows: int,
-    groups: int,
-    weights: Weights,
-    epilogue: Epilogue,
-    *,
-    chip: pltpu.TpuInfo,
-    lhs_dtype: DTypeLike,
-    out_words: int | None = None,
-) -> Plan:
-    lhs_dtype, out_dtype = jnp.dtype(lhs_dtype), jnp.dtype(epilogue.out_dtype)
-    column_multiple = LANES if out_words is None else 2 * LANES
-    transposed, matrices = isinstance(weights[0], Transposed), _as_multiplied(weights)
-    lhs_parts = len(matrices) if transposed else 1
-    matmul = Matmul(rows, groups, matrices, lhs_dtype, out_dtype, chip, column_multiple, lhs_parts)
-    saved = () if epilogue.saved_dtype is None else (epilogue.saved_dtype,) * len(weights)
-    return Plan(
-        chip=chip,
-        tiles=choose_tiles(matmul, (*saved, *(addend.dtype for addend in epilogue.addends or ()))),
-        rows=rows,
-        lhs_dtype=lhs_dtype,
-        name=NAME if epilogue.activation is None else f"{NAME}_activation",
-        out_words=out_words,
-        transposed=transposed,
-    )
-
-
-def _as_multiplied(weights: Any) -> tuple[Weight, ...]:
-    """Transposed weights get the depth and width of their transposes. Their arrays stay as they are."""
-    if not isinstance(weights[0], Transposed):
-        return weights
-    return tuple(
-        replace(w, depth=w.width, width=w.depth, first_column=0, bias=None) for w in weights[0].parts
-    )
+    rows: Array
+    weights: Array
+    out_dtype: DTypeLike = static()
 
 
 @functools.partial(jax.jit, static_argnames="plan")
@@ -102,9 +62,14 @@ def gmm(
     first_row: Array | None = None,
     *,
     plan: Plan,
+    row_of_route: Array | None = None,
+    reduction: Reduction | None = None,
 ) -> Product:
-    """`Backend.gmm`. `lhs` may be packed, and padded in rows and columns."""
-    weights = _as_multiplied(operands)
+    """`Backend.gmm`. `lhs` may be packed, with any scales joined to it, and padded in rows and columns.
+
+    With `row_of_route` it is `gather_gmm`, and with `reduction` it is `gmm_reduce`; see `one_hot`.
+    """
+    weights = as_multiplied(operands)
     tiles, depth, width, groups = plan.tiles, weights[0].depth, weights[0].width, len(group_sizes)
     first_experts = jnp.stack([_first_expert(weight, groups) for weight in weights])
     visits, visit_count = plan_visits(
@@ -119,44 +84,91 @@ def gmm(
         for weight in weights
     )
 
-    values, lhs_scale = (lhs.values, lhs.scale) if isinstance(lhs, ScaledRows) else (lhs, None)
-    columns_per_word = bits(values.dtype) // bits(plan.lhs_dtype)
-    lhs_width = round_up(tiles.depth, LANES * columns_per_word) // columns_per_word
-    if isinstance(operands[0], Transposed):
-        runs = [_lhs_run(values, i * depth, depth, lhs_width, tiles) for i in range(len(weights))]
-        pairs = enumerate(zip(weights, operands[0].parts, strict=True))
-        matrices = [_transposed_blocks(weight, part.first_column, i, tiles) for i, (weight, part) in pairs]
-    else:
-        runs = [_lhs_run(values, 0, depth, lhs_width, tiles)]
-        matrices = [(weight, _weight_blocks(weight, i, tiles)) for i, weight in enumerate(weights)]
-    row_scale, addends = epilogue.row_scale, [_in_a_kernel_dtype(a) for a in epilogue.addends or ()]
-    inputs: list[Any] = [
-        tuple(zip(*runs, strict=True)),
-        _whole_rows(lhs_scale, tiles),
-        _whole_rows(None if row_scale is None else row_scale.astype(jnp.float32)[:, None], tiles),
-        (addends, [_result_block(tiles, tiles.columns)] * len(addends)),
-        tuple(zip(*matrices, strict=True)),
-    ]
-    column_tiles, parts = pl.cdiv(width, tiles.columns), pl.cdiv(depth, tiles.depth)
-    accumulator = pltpu.VMEM((tiles.rows, tiles.columns), jnp.float32)
+    inputs, blocks = _inputs(lhs, operands, weights, epilogue, plan, row_of_route, reduction)
     saved = [] if epilogue.saved_dtype is None else [epilogue.saved_dtype] * len(weights)
     outputs = [output for dtype in (*saved, epilogue.out_dtype) for output in _outputs(plan, width, dtype)]
+    if reduction is not None:
+        sums = jax.ShapeDtypeStruct((len(reduction.rows), width), reduction.out_dtype)
+        outputs = [(sums, _result_block(replace(tiles, rows=round_up(len(sums), SUBLANES)), tiles.columns))]
+
+    column_tiles, parts = pl.cdiv(width, tiles.columns), pl.cdiv(depth, tiles.depth)
+    has_ring = tiles.weight_buffers == weight_ring.BUFFERS
+
+    def tile_of(columns: int, dtype: DTypeLike) -> Any:
+        return pltpu.VMEM((tiles.rows, columns), dtype)
+
+    gathered = [] if row_of_route is None else jax.tree.leaves((inputs.lhs, inputs.lhs_scale))
+    scratch = Scratch(
+        accumulators=[tile_of(tiles.columns, jnp.float32)] * len(weights) if parts > 1 else [],
+        ring=weight_ring.scratch_types(weights, tiles.columns) if has_ring else None,
+        gathered=[tile_of(array.shape[1], array.dtype) for array in gathered],
+        unreduced=None if reduction is None else tile_of(tiles.columns, epilogue.out_dtype),
+    )
     results = launch(
-        functools.partial(_kernel, plan, replace(epilogue, row_scale=None, addends=None)),
+        functools.partial(kernel, plan, replace(epilogue, row_scale=None, addends=None)),
         name=plan.name,
         chip=plan.chip,
         grid=(column_tiles, visit_count, parts),
-        scalars=(visits, global_scales),
-        inputs=inputs,
+        scalars=(visits, Scalars(global_scales, weight_ring.ActiveGroups.of(visits) if has_ring else None)),
+        inputs=[(inputs, blocks)],
         outputs=outputs,
-        scratch=[accumulator] * len(weights) if parts > 1 else [],
+        scratch=[scratch],
         cost=_cost(plan, epilogue, weights, groups),
+        in_order=has_ring,
     )
     pre_activations, (out, *scales) = tuple(results[: len(saved)]), results[len(saved) :]
     if not scales:
         return Product(out, pre_activations)
     side_by_side = scales[0].transpose(1, 0, 2).reshape(plan.rows, -1)
-    return Product(ScaledRows(out, side_by_side[:, : pl.cdiv(width, ROW_SCALE_WIDTH)]), pre_activations)
+    out_scale = side_by_side[:, : pl.cdiv(width, ROW_SCALE_WIDTH)]
+    return Product(ScaledRows(out, out_scale, epilogue.out_block), pre_activations)
+
+
+def _inputs(
+    lhs: Rows,
+    operands: Weights,
+    weights: tuple[Weight, ...],
+    epilogue: Epilogue,
+    plan: Plan,
+    row_of_route: Array | None,
+    reduction: Reduction | None,
+) -> tuple[Inputs, Inputs]:
+    """The kernel's arrays, and their blocks."""
+    tiles, depth = plan.tiles, weights[0].depth
+    values, lhs_scale = (lhs.values, lhs.scale) if isinstance(lhs, ScaledRows) else (lhs, None)
+    lhs_tiles = tiles if row_of_route is None else replace(tiles, rows=one_hot.source_rows(len(values)))
+    columns_per_word = bits(values.dtype) // bits(plan.lhs_dtype)
+    lhs_width = round_up(tiles.depth, LANES * columns_per_word) // columns_per_word
+    if isinstance(operands[0], Transposed):
+        runs = [_lhs_run(values, i * depth, depth, lhs_width, lhs_tiles) for i in range(len(weights))]
+        pairs = enumerate(zip(weights, operands[0].parts, strict=True))
+        matrices = [_transposed_blocks(weight, part.first_column, i, tiles) for i, (weight, part) in pairs]
+    else:
+        runs = [_lhs_run(values, 0, depth, lhs_width, lhs_tiles)]
+        matrices = [(weight, _weight_blocks(weight, i, tiles)) for i, weight in enumerate(weights)]
+
+    scales = _whole_rows(lhs_scale, lhs_tiles)
+    if plan.lhs_dtype == FP8 and lhs_scale is None:
+        words, index = scale_words(depth)
+        scales = values, _row_block(tiles, words, lambda *_: jnp.int32(index))
+    if row_of_route is not None:
+        row_of_route = jnp.pad(
+            row_of_route.T, ((0, 0), (0, lhs_tiles.rows - len(values))), constant_values=-1
+        )
+    terms = None
+    if reduction is not None:
+        terms = one_hot.terms_of(reduction.rows, reduction.weights, round_up(len(reduction.rows), SUBLANES))
+    row_scale, addends = epilogue.row_scale, [_in_a_kernel_dtype(a) for a in epilogue.addends or ()]
+    fields: list[Any] = [
+        tuple(zip(*runs, strict=True)),
+        scales,
+        _whole_rows(None if row_scale is None else row_scale.astype(jnp.float32)[:, None], tiles),
+        (addends, [_result_block(tiles, tiles.columns)] * len(addends)),
+        tuple(zip(*matrices, strict=True)),
+        *((whole, jax.tree.map(lambda _: pl.BlockSpec(), whole)) for whole in (row_of_route, terms)),
+    ]
+    arrays, blocks = zip(*fields, strict=True)
+    return Inputs(*arrays), Inputs(*blocks)
 
 
 def _in_a_kernel_dtype(array: Array | None) -> Array | None:
@@ -196,7 +208,7 @@ def _lhs_run(
 
 
 def _transposed_blocks(weight: Weight, first_column: int, index: int, tiles: Tiles) -> tuple[Weight, Weight]:
-    """A weight from `_as_multiplied`, whose depth starts at its array's `first_column`; and its blocks."""
+    """A weight from `as_multiplied`, whose depth starts at its array's `first_column`; and its blocks."""
     depth = round_up(tiles.depth, LANES)
     values, first_block = columns_from(weight.values, first_column, weight.depth, depth)
     block: Any = pl.BlockSpec(
@@ -228,6 +240,8 @@ def _weight_blocks(weight: Weight, index: int, tiles: Tiles) -> Weight:
         )
 
     blocks: dict[str, Any] = {"values": matrix((tiles.depth, tiles.columns), True, True)}
+    if tiles.weight_buffers == weight_ring.BUFFERS:
+        blocks["values"] = pl.BlockSpec(memory_space=pl.ANY)
     for name in ("scale", "zero_point"):
         if getattr(weight, name) is not None:
             moves = rows_per_scale(weight) is not None, columns_per_scale(weight) == 1
@@ -273,111 +287,3 @@ def _cost(plan: Plan, epilogue: Epilogue, weights: tuple[Weight, ...], groups: i
         bytes_accessed=(weight_bits + row_bits) // 8,
         transcendentals=0 if epilogue.activation is None else plan.rows * width,
     )
-
-
-def _kernel(
-    plan: Plan,
-    epilogue: Epilogue,
-    visits: Visits,
-    global_scales: Sequence[Ref | None],
-    lhs: Sequence[Ref],
-    lhs_scale: Ref | None,
-    row_scale: Ref | None,
-    addends: Sequence[Ref],
-    weights: tuple[Weight, ...],
-    *rest: Ref,
-) -> None:
-    refs = iter(rest)
-    saved = [] if epilogue.saved_dtype is None else [next(refs) for _ in weights]
-    out, out_scale = next(refs), next(refs) if epilogue.out_dtype == FP8 else None
-    accumulators = list(refs)
-    tiles, depth, width = plan.tiles, weights[0].depth, weights[0].width
-    first_column, visit, part = pl.program_id(0) * tiles.columns, pl.program_id(1), pl.program_id(2)
-    group, first_row = visits.group[visit], visits.tile[visit] * tiles.rows
-    start = jnp.maximum(visits.bounds[group] - first_row, 0)
-    end = jnp.minimum(visits.bounds[group + 1] - first_row, tiles.rows)
-    depth_left = depth - part * tiles.depth if accumulators else None
-    weight_tiles = [WeightTile(w, w.first_column + first_column, depth_left, plan.chip) for w in weights]
-    slab = math.gcd(*(slab_depth(weight, plan.lhs_dtype, plan.chip) for weight in weights))
-    alignment = max(row_multiple(ref.dtype) for ref in (lhs[0], out, *saved, *addends))
-
-    def multiply(rows: pl.Slice, part_depth: int) -> list[Array]:
-        sums: list[Array] = []
-        for first in range(0, part_depth, slab):
-            runs = [
-                load_columns(run, rows, first, min(first + slab, part_depth), plan.lhs_dtype) for run in lhs
-            ]
-            if plan.transposed:
-                products = [
-                    tile.multiply_transposed(run, first) for tile, run in zip(weight_tiles, runs, strict=True)
-                ]
-            else:
-                products = [tile.multiply(runs[0], first) for tile in weight_tiles]
-            if lhs_scale is not None:
-                blocks_before = part * (tiles.depth // ROW_SCALE_WIDTH) if accumulators else 0
-                scale = pick(lhs_scale[rows, :], blocks_before + first // ROW_SCALE_WIDTH, 1)
-                products = [product * scale for product in products]
-            sums = [a + b for a, b in zip(sums, products, strict=True)] if sums else products
-        pairs = zip(sums, weight_tiles, strict=True)
-        return [total if tile.factor is None else total * tile.factor for total, tile in pairs]
-
-    def finish(products: list[Array], rows: pl.Slice, store: Callable[[Ref, Array], None]) -> None:
-        for index, (weight, global_scale) in enumerate(zip(weights, global_scales, strict=True)):
-            if global_scale is not None:
-                products[index] *= global_scale[group]
-            if row_scale is not None:
-                products[index] *= row_scale[rows, :]
-            if weight.bias is not None:
-                biases = weight.bias[...].astype(jnp.float32)
-                products[index] += pick(biases, (visits.first_experts[index] + group) % len(biases), 0)
-            if addends:
-                products[index] += addends[index][rows, :].astype(jnp.float32)
-            if saved:
-                store(saved[index], products[index])
-        result = (
-            functools.reduce(jnp.add, products)
-            if epilogue.activation is None
-            else epilogue.activation(*products)
-        )
-        if out_scale is not None:
-            if width % ROW_SCALE_WIDTH:  # what lies past the last column must not set a scale
-                column = first_column + lax.broadcasted_iota(jnp.int32, result.shape, 1)
-                result = jnp.where(column < width, result, 0)
-            result, scales = scale_for_fp8(result)
-            store(out_scale, scales)
-        store(out, result if plan.out_words is None else pack_bfloat16(result))
-
-    def run_pass(first: Array, height: int) -> None:
-        # At the tile's end the pass slides back, over rows that it then leaves as they are.
-        top = pl.multiple_of(jnp.minimum(first, tiles.rows - height), alignment)
-        rows = pl.ds(top, height)
-
-        def store(ref: Ref, values: Array) -> None:
-            row = top + lax.broadcasted_iota(jnp.int32, values.shape, 0)
-            is_own = (row >= jnp.maximum(first, start)) & (row < end)
-            ref[rows, :] = jnp.where(is_own, values, ref[rows, :].astype(values.dtype)).astype(ref.dtype)
-
-        if not accumulators:
-            return finish(multiply(rows, depth), rows, store)
-        last_part = (depth - 1) // tiles.depth
-
-        def running_sums(part_depth: int) -> list[Array]:
-            pairs = zip(multiply(rows, part_depth), accumulators, strict=True)
-            return [product + jnp.where(part == 0, 0, earlier[rows, :]) for product, earlier in pairs]
-
-        @pl.when(part < last_part)
-        def _() -> None:
-            for accumulator, values in zip(accumulators, running_sums(tiles.depth), strict=True):
-                store(accumulator, values)
-
-        pl.when(part == last_part)(lambda: finish(running_sums(depth - last_part * tiles.depth), rows, store))
-
-    tallest = tiles.pass_rows[-1]
-    aligned_start = start & -alignment
-
-    @pl.loop(jnp.int32(0), jnp.where(start < end, pl.cdiv(end - aligned_start, jnp.int32(tallest)), 0))
-    def _(index: Array) -> None:
-        first = aligned_start + index * tallest
-        needed = jnp.minimum(end - first, tallest)
-        for shorter, height in zip((0, *tiles.pass_rows), tiles.pass_rows, strict=False):
-            pl.when((shorter < needed) & (needed <= height))(functools.partial(run_pass, first, height))

@@ -4,7 +4,8 @@ Packed rows hold p = 32 / bits columns to an int32, so that a SparseCore can mov
 `g * 128 + j` has column `(g * p + i) * 128 + j` in its i-th field. Fields are whole vector registers
 apart, so packing moves nothing between lanes.
 
-Scaled rows are fp8, with a float32 scale for each 128 columns.
+Scaled rows are fp8, with a float32 scale for each 128 columns. To share a gather with the values, the scales
+are joined to the rows' ends, as further columns that pack into one word each.
 """
 
 import jax.numpy as jnp
@@ -12,9 +13,10 @@ from jax import Array, lax
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
-from tpu_moe_kernels.interface.operands import ROW_SCALE_WIDTH
+from tpu_moe_kernels.interface.operands import ROW_SCALE_WIDTH, ScaledRows
 from tpu_moe_kernels.interface.rows import FP8_MAX, SMALLEST_SCALE
-from tpu_moe_kernels.interface.sizes import bits
+from tpu_moe_kernels.interface.sizes import bits, pad_to, round_up
+from tpu_moe_kernels.tpu.sparse_core.words import unpack_columns
 from tpu_moe_kernels.tpu.tensor_core.chip import LANES, Ref
 
 
@@ -49,15 +51,28 @@ def pack_bfloat16(values: Array) -> Array:
     return jnp.concatenate(words, axis=1)
 
 
-def scale_for_fp8(values: Array) -> tuple[Array, Array]:
+def scale_for_fp8(values: Array, block: int) -> tuple[Array, Array]:
     """float32 `[R, C]` divided into fp8's range, still in float32, and the scales `[R, ceil(C / 128)]`."""
     rows, width = values.shape
     scales = jnp.zeros((rows, -(-width // ROW_SCALE_WIDTH)), jnp.float32)
-    block_of_lane = lax.broadcasted_iota(jnp.int32, scales.shape, 1)
+    column_of_scale = lax.broadcasted_iota(jnp.int32, scales.shape, 1) * ROW_SCALE_WIDTH
     strips = []
-    for block, column in enumerate(range(0, width, ROW_SCALE_WIDTH)):
-        strip = values[:, column : column + ROW_SCALE_WIDTH]
+    for column in range(0, width, block):
+        strip = values[:, column : column + block]
         scale = jnp.maximum(jnp.abs(strip).max(axis=1, keepdims=True) / FP8_MAX, SMALLEST_SCALE)
         strips.append(jnp.clip(strip / scale, -FP8_MAX, FP8_MAX))
-        scales = jnp.where(block_of_lane == block, scale, scales)
+        scales = jnp.where(column_of_scale >= column, scale, scales)
     return jnp.concatenate(strips, axis=1), scales
+
+
+def scale_words(width: int) -> tuple[int, int]:
+    """For packed, joined rows of `width` values: the width and the index of the scales' block."""
+    words = round_up(-(-width // ROW_SCALE_WIDTH), LANES)
+    return words, -(-width // (4 * words))
+
+
+def join_scales(rows: ScaledRows) -> Array:
+    """The bytes of the values and then of the scales, as int8."""
+    words, index = scale_words(rows.values.shape[1])
+    scales = unpack_columns(pad_to(rows.scale.view(jnp.int32), words), jnp.int8, 4 * words)
+    return jnp.concatenate([pad_to(rows.values.view(jnp.int8), 4 * words * index), scales], axis=1)

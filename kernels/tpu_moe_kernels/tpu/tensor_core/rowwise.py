@@ -2,7 +2,7 @@
 
 add_rmsnorm     s = x + residual;  s * rsqrt(mean(s²) + eps) * (weight + offset), and s
 sum_reduce      factor * the sum of x[t, :, h]
-quantize_rows   fp8 values, with a scale for each 128 columns
+quantize_rows   fp8 values, with a scale for each block of columns
 scale_rows      x[r] * multipliers[r] where filled[r], else what `out` held
 
 All arithmetic is in float32. Pallas's pipeline moves the blocks, and a v5p's two cores share them.
@@ -70,27 +70,26 @@ def add_rmsnorm(
     return normed, summed
 
 
-def quantize_rows(x: Array, *, chip: pltpu.TpuInfo) -> ScaledRows:
+def quantize_rows(x: Array, scale_columns: int, *, chip: pltpu.TpuInfo) -> ScaledRows:
     def kernel(x: Ref, values: Ref, scales: Ref) -> None:
-        scaled, scales[...] = scale_for_fp8(x[...].astype(jnp.float32))
+        scaled, scales[...] = scale_for_fp8(x[...].astype(jnp.float32), scale_columns)
         values[...] = scaled.astype(FP8)
 
     height, block = _whole_row_blocks(x, chip)
     across = pl.cdiv(x.shape[1], ROW_SCALE_WIDTH)
     scale_block = pl.BlockSpec((height, across), block.index_map)
-    return ScaledRows(
-        *launch(
-            kernel,
-            name="tensor_core_quantize_rows",
-            chip=chip,
-            grid=(pl.cdiv(len(x), height),),
-            inputs=[(x, block)],
-            outputs=[
-                (jax.ShapeDtypeStruct(x.shape, FP8), block),
-                (jax.ShapeDtypeStruct((len(x), across), jnp.float32), scale_block),
-            ],
-        )
+    values, scales = launch(
+        kernel,
+        name="tensor_core_quantize_rows",
+        chip=chip,
+        grid=(pl.cdiv(len(x), height),),
+        inputs=[(x, block)],
+        outputs=[
+            (jax.ShapeDtypeStruct(x.shape, FP8), block),
+            (jax.ShapeDtypeStruct((len(x), across), jnp.float32), scale_block),
+        ],
     )
+    return ScaledRows(values, scales, scale_columns)
 
 
 def sum_reduce(x: Array, factor: float | Array, *, chip: pltpu.TpuInfo) -> Array:

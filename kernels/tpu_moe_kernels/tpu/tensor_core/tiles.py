@@ -1,8 +1,9 @@
 """Chooses the grouped matmul's tiles with a small cost model: the fastest of those that fit VMEM."""
 
+import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,10 +12,12 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.typing import DTypeLike
 
 from tpu_moe_kernels.interface.formats import Format
+from tpu_moe_kernels.interface.operands import ROW_SCALE_WIDTH
 from tpu_moe_kernels.interface.sizes import bits, round_up
 from tpu_moe_kernels.interface.weight import Weight
 from tpu_moe_kernels.tpu.layout import TpuLayout, aligned_blocks, columns_per_scale, rows_per_scale
-from tpu_moe_kernels.tpu.tensor_core.chip import LANES, block_bytes, row_multiple, vmem_budget
+from tpu_moe_kernels.tpu.tensor_core import one_hot, weight_ring
+from tpu_moe_kernels.tpu.tensor_core.chip import LANES, SUBLANES, block_bytes, row_multiple, vmem_budget
 from tpu_moe_kernels.tpu.tensor_core.decode import slab_depth
 from tpu_moe_kernels.tpu.tensor_core.visits import most_visits
 
@@ -23,7 +26,9 @@ BIAS_ROWS = 32  # experts whose biases are fetched together, since a block canno
 
 _STEP_SECONDS = 0.4e-6  # the assumed cost of a grid step, which keeps tiles from being needlessly small
 _FLOAT32_PASSES = 6  # bfloat16 passes in a full-precision product
-_UNHIDDEN_SHARE = 0.1  # of the shorter of transfers and arithmetic, since they never overlap perfectly
+# Of the shorter of transfers and arithmetic, which never overlap perfectly; by the weights' buffers.
+_UNHIDDEN_SHARE = {2: 0.1, weight_ring.BUFFERS: 0.05}
+_LEAST_RING_BYTES = 256 << 10  # a smaller block arrives within a grid step's own cost
 
 
 @dataclass(frozen=True)
@@ -32,10 +37,12 @@ class Tiles:
     depth: int
     columns: int
     pass_rows: tuple[int, ...]  # the heights, ascending, in which a visit may multiply its rows
+    weight_buffers: int = 2
 
     def __str__(self) -> str:
         passes = " or ".join(map(str, self.pass_rows))
-        return f"tiles of {self.rows} x {self.depth} x {self.columns}, {passes} rows a pass"
+        size = f"{self.rows} x {self.depth} x {self.columns}"
+        return f"tiles of {size}, {passes} rows a pass, {self.weight_buffers} weight buffers"
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,10 @@ class Matmul:
     chip: pltpu.TpuInfo
     column_multiple: int = LANES
     lhs_parts: int = 1  # the runs of lhs's columns, if each weight has its own
+    transposed: bool = False
+    lhs_block: int = ROW_SCALE_WIDTH  # the columns that share a scale, in fp8 rows
+    out_block: int = ROW_SCALE_WIDTH
+    moved_routes: tuple[int, int] | None = None  # (T, K), if it gathers or reduces its rows; see `one_hot`
 
     @property
     def depth(self) -> int:
@@ -60,15 +71,19 @@ class Matmul:
         return self.weights[0].width
 
 
-def choose_tiles(matmul: Matmul, extra_dtypes: tuple[DTypeLike, ...] = ()) -> Tiles:
+def choose_tiles(matmul: Matmul, extra_dtypes: tuple[DTypeLike, ...] = ()) -> Tiles | None:
     """`extra_dtypes` are those of further blocks of the result's shape: pre-activations and addends.
 
     The depth is split only if it must be: with all of it in VMEM, each expert's weights are read once.
+    There is no tile only if the matmul has no room to move its rows, or to round a wide block to fp8.
     """
-    depth, budget = depth_in_vmem(matmul), vmem_budget(matmul.chip)
+    depth = depth_in_vmem(replace(matmul, out_block=ROW_SCALE_WIDTH, moved_routes=None))
     assert depth is not None
+    if matmul.moved_routes and depth < matmul.depth:
+        return None
+    budget = vmem_budget(matmul.chip)
     fitting = [t for t in _tiles(matmul, depth) if vmem_bytes(matmul, t, extra_dtypes) <= budget]
-    return min(fitting, key=lambda tiles: _seconds(matmul, tiles))
+    return min(fitting, key=lambda tiles: _seconds(matmul, tiles), default=None)
 
 
 def depth_in_vmem(matmul: Matmul) -> int | None:
@@ -100,7 +115,7 @@ def fits(format: Format, depth: int, dtype: DTypeLike, chip: pltpu.TpuInfo) -> b
 
 
 def vmem_bytes(matmul: Matmul, tiles: Tiles, extra_dtypes: tuple[DTypeLike, ...] = ()) -> int:
-    """Two buffers for each block, the accumulators, and the values that are alive during a pass."""
+    """The buffers of each block, the accumulators, and the values that are alive during a pass."""
     blocks = matmul.lhs_parts * block_bytes(tiles.rows, tiles.depth, matmul.lhs_dtype)
     blocks += sum(block_bytes(tiles.rows, tiles.columns, t) for t in (matmul.out_dtype, *extra_dtypes))
     blocks += 2 * block_bytes(tiles.rows, 1, jnp.float32)  # row_scale, and the output's scales
@@ -108,8 +123,15 @@ def vmem_bytes(matmul: Matmul, tiles: Tiles, extra_dtypes: tuple[DTypeLike, ...]
         blocks += block_bytes(tiles.rows, -(-matmul.depth // LANES), jnp.float32)
     product = block_bytes(tiles.pass_rows[-1], tiles.columns, jnp.float32)
     held = product
+    if matmul.moved_routes:
+        tokens, top_k = matmul.moved_routes
+        sources = one_hot.source_rows(tokens)
+        blocks += block_bytes(sources, tiles.depth, matmul.lhs_dtype) + block_bytes(
+            sources, tiles.columns, jnp.float32
+        )
+        held += one_hot.vmem_bytes(round_up(tokens, SUBLANES) * top_k, tiles.rows)
     for weight in matmul.weights:
-        blocks += block_bytes(tiles.depth, tiles.columns, weight.values.dtype)
+        held += tiles.weight_buffers * block_bytes(tiles.depth, tiles.columns, weight.values.dtype)
         if weight.bias is not None:
             blocks += block_bytes(BIAS_ROWS, tiles.columns, weight.bias.dtype)
         for array in (weight.scale, weight.zero_point):
@@ -117,7 +139,7 @@ def vmem_bytes(matmul: Matmul, tiles: Tiles, extra_dtypes: tuple[DTypeLike, ...]
                 down, across = scale_block(weight, tiles)
                 blocks += block_bytes(down, across, array.dtype)
                 held += block_bytes(down, tiles.columns, jnp.float32)
-        slab = min(tiles.depth, slab_depth(weight, matmul.lhs_dtype, matmul.chip))
+        slab = min(tiles.depth, slab_depth(weight, matmul.lhs_dtype, matmul.lhs_block, matmul.chip))
         held += product + block_bytes(tiles.pass_rows[-1], slab, jnp.float32)
         if weight.values.dtype != jnp.bfloat16:  # decoded, or split into bfloat16 terms
             held += block_bytes(slab, tiles.columns, jnp.float32)
@@ -148,15 +170,29 @@ def _depths(matmul: Matmul) -> Iterator[int]:
 
 
 def _tiles(matmul: Matmul, depth: int) -> Iterator[Tiles]:
+    """The first is the smallest."""
     all_rows = round_up(matmul.rows, ROW_ALIGNMENT)
-    heights = (32, 128) if matmul.rows <= 32 * matmul.groups else (128, 256)
+    row_counts = sorted({min(rows, all_rows) for rows in (128, 256, 512, 1024)})
+    if matmul.moved_routes:  # one tile holds them all
+        row_counts = [round_up(all_rows, min(all_rows, one_hot.CHUNK_ROWS))]
+    # On an expert shard most rows are other shards', so there is always a short pass.
+    heights = (32, 128) if matmul.rows <= 64 * matmul.groups else (32, 128, 256)
     step = matmul.column_multiple
-    for rows in sorted({min(rows, all_rows) for rows in (128, 256, 512, 1024)}):
-        pass_rows = tuple(sorted({min(height, rows) for height in heights}))
-        for columns in range(step, round_up(matmul.width, step) + 1, step):
-            # A block starts at a multiple of its own width.
-            if all(weight.first_column % columns == 0 for weight in matmul.weights):
-                yield Tiles(rows, depth, columns, pass_rows)
+    for rows, columns in itertools.product(row_counts, range(step, round_up(matmul.width, step) + 1, step)):
+        # A block starts at a multiple of its own width, and holds all the columns that share a scale.
+        is_aligned = all(weight.first_column % columns == 0 for weight in matmul.weights)
+        if is_aligned and (columns % matmul.out_block == 0 or columns >= matmul.width):
+            tiles = Tiles(rows, depth, columns, tuple(sorted({min(height, rows) for height in heights})))
+            yield tiles
+            if _suits_the_ring(matmul, tiles):
+                yield replace(tiles, weight_buffers=weight_ring.BUFFERS)
+
+
+def _suits_the_ring(matmul: Matmul, tiles: Tiles) -> bool:
+    """Its copies cannot overhang the array, and one core must take all the column tiles in order."""
+    is_whole = tiles.depth == matmul.depth and matmul.depth % LANES == 0 and matmul.width % tiles.columns == 0
+    is_large = block_bytes(tiles.depth, tiles.columns, matmul.weights[0].values.dtype) >= _LEAST_RING_BYTES
+    return is_whole and is_large and matmul.chip.num_cores == 1 and not matmul.transposed
 
 
 def _seconds(matmul: Matmul, tiles: Tiles) -> float:
@@ -175,16 +211,19 @@ def _seconds(matmul: Matmul, tiles: Tiles) -> float:
     multiplied_rows = matmul.rows + visits * tiles.pass_rows[0] / 2
     columns = round_up(tiles.columns, chip.mxu_column_size) * len(matmul.weights)
     products = multiplied_rows * matmul.depth * columns
-    column_tile = pipeline_seconds(chip, fetched + stored, products, matmul.lhs_dtype, visits * depth_steps)
+    column_tile = pipeline_seconds(
+        chip, fetched + stored, products, matmul.lhs_dtype, visits * depth_steps, tiles.weight_buffers
+    )
     column_tiles_a_core = -(-matmul.width // (tiles.columns * chip.num_cores))
     first_fetch = (weight_block + lhs_block) / chip.mem_bw_bytes_per_second
     return first_fetch + column_tiles_a_core * column_tile
 
 
 def pipeline_seconds(
-    chip: pltpu.TpuInfo, moved_bytes: float, products: float, dtype: DTypeLike, steps: float
+    chip: pltpu.TpuInfo, moved_bytes: float, products: float, dtype: DTypeLike, steps: float, buffers: int = 2
 ) -> float:
     """For grid steps whose transfers overlap their multiply-adds of `dtype`."""
     transfers = moved_bytes / chip.mem_bw_bytes_per_second
     arithmetic = 2 * (_FLOAT32_PASSES if bits(dtype) == 32 else 1) * products / chip.bf16_ops_per_second
-    return max(transfers, arithmetic) + _UNHIDDEN_SHARE * min(transfers, arithmetic) + steps * _STEP_SECONDS
+    unhidden = _UNHIDDEN_SHARE[buffers] * min(transfers, arithmetic)
+    return max(transfers, arithmetic) + unhidden + steps * _STEP_SECONDS

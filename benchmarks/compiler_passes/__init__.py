@@ -54,14 +54,14 @@ def _in_the_older_version(bytecode: bytes) -> str:
         return module.get_asm(print_generic_op_form=True)
 
 
-def run_passes(named: list[tuple[str, str]], chip: str) -> list[Verdict]:
-    """A verdict for each of `modules`."""
+def run_passes(named: list[tuple[str, str]], chip: str, *, count: bool = False) -> list[Verdict]:
+    """A verdict for each of `modules`. To `count` their operations takes far longer."""
     if not FOLDER.is_dir():
         raise FileNotFoundError(f"The compiler's passes are not in {FOLDER}. Run: {INSTALL}")
     verdicts: list[Verdict] = []
     while left := named[len(verdicts) :]:
         process = subprocess.run(
-            [sys.executable, Path(__file__).with_name("run_passes.py"), chip[1]],
+            [sys.executable, Path(__file__).with_name("run_passes.py"), chip[1], *["--count"] * count],
             input=json.dumps([text for _, text in left]),
             env=os.environ | {"PYTHONPATH": str(FOLDER)},
             capture_output=True,
@@ -72,7 +72,3 @@ def run_passes(named: list[tuple[str, str]], chip: str) -> list[Verdict]:
             results.append({"refusal": process.stderr[:1000]})
         verdicts += (Verdict(name, **result) for (name, _), result in zip(left, results, strict=False))
     return verdicts
-
-
-def check(function: Callable[..., Any], *arguments: Any, chip: str) -> list[Verdict]:
-    return run_passes(list(modules(function, *arguments, chip=chip)), chip)

@@ -1,6 +1,6 @@
 """Runs Mosaic's layout passes on modules, down to vector registers, and prints a JSON line for each.
 
-    python run_passes.py GENERATION < modules.json
+    python run_passes.py GENERATION [--count] < modules.json
 
 It needs jaxlib 0.8.1, the last release that ships the passes, so it runs in a process of its own.
 """
@@ -20,7 +20,7 @@ LOGISTIC = re.compile(r'"stable_mosaic.tpu.logistic"\((%\w+)\)( <?\{[^}]*\}>?)?'
 EXPONENTIAL = r'"stable_mosaic.math.exp"(\1) {fastmath = #arith.fastmath<none>}'
 
 
-def pipeline(generation: int) -> str:
+def pipeline(generation: int, counting: bool) -> str:
     unit = 128 if generation < 6 else 256
 
     def on_chip(name: str, options: str = "") -> str:
@@ -41,24 +41,26 @@ def pipeline(generation: int) -> str:
             "tpu-apply-vector-layout",
             f"mxu-contracting-size={unit} mxu-noncontracting-size={unit} max-sublanes-in-scratch=72",
         ),
-        "canonicalize,cse",
+        *(["cse,canonicalize,cse"] if counting else []),  # it refuses nothing, and takes the most time
     ]
     return f"builtin.module({','.join(passes)})"
 
 
-def verdict(text: str, generation: int) -> dict[str, Any]:
+def verdict(text: str, generation: int, counting: bool) -> dict[str, Any]:
     context = mlir.make_ir_context()
     tpu.register_dialect(context)
     context.allow_unregistered_dialects = True
     with context, ir.Location.unknown():
         try:
             module = ir.Module.parse(LOGISTIC.sub(EXPONENTIAL, text))
-            PassManager.parse(pipeline(generation)).run(module.operation)
+            PassManager.parse(pipeline(generation, counting)).run(module.operation)
         except ir.MLIRError as error:
             return {"refusal": "\n".join(line[:400] for line in str(error).splitlines()[:4])}
+        if not counting:
+            return {}
         return {"operations": len(re.findall(r'\b(?:tpu|arith|vector|math)\.[a-z_]+[ "]', str(module)))}
 
 
 if __name__ == "__main__":
     for module_text in json.load(sys.stdin):
-        print(json.dumps(verdict(module_text, int(sys.argv[1]))), flush=True)
+        print(json.dumps(verdict(module_text, int(sys.argv[1]), "--count" in sys.argv)), flush=True)

@@ -18,9 +18,10 @@ from tpu_moe_kernels.interface.rows import FP8
 from tpu_moe_kernels.interface.sizes import bits
 from tpu_moe_kernels.interface.weight import Weight
 from tpu_moe_kernels.tpu.layout import columns_per_scale, rows_per_scale
-from tpu_moe_kernels.tpu.tensor_core.chip import LANES, precision
+from tpu_moe_kernels.tpu.tensor_core.chip import LANES, precision, row_multiple
 
 _SLAB_DEPTH = 1024  # bounds the decoded values that are alive at once
+_BFLOAT16_SUBSETS = jnp.bfloat16, FP8, jnp.float8_e8m0fnu
 
 
 def slab_depth(weight: Weight, lhs_dtype: DTypeLike, lhs_block: int, chip: pltpu.TpuInfo) -> int:
@@ -101,7 +102,7 @@ class WeightTile:
             if bits(lhs.dtype) == 8:
                 lhs = lhs.astype(jnp.float32 if values.dtype == jnp.float32 else jnp.bfloat16)
             if not (is_direct and values.dtype == lhs.dtype):
-                values = self._decode(values, start, stop, scaled=not scale_product).astype(lhs.dtype)
+                values = self._decode(values, start, stop, lhs.dtype, scaled=not scale_product)
 
         product = jnp.dot(lhs, values, precision=precision(lhs.dtype), preferred_element_type=jnp.float32)
         if self.scale is not None and scale_product:
@@ -114,13 +115,23 @@ class WeightTile:
         options: dict[str, Any] = {"precision": precision(lhs.dtype), "preferred_element_type": jnp.float32}
         return lax.dot_general(lhs, values, (((1,), (1,)), ((), ())), **options)
 
-    def _decode(self, values: Array, start: int, stop: int, *, scaled: bool) -> Array:
+    def _decode(self, values: Array, start: int, stop: int, dtype: DTypeLike, *, scaled: bool) -> Array:
         values = _to_float32(values, self.refs.format.codes)
         if self.zero_point is not None:
             values -= self._for_each_row(self.zero_point, start, stop)
         if self.scale is not None and scaled:
-            values *= self._for_each_row(self.scale, start, stop)
-        return values
+            work_dtype = dtype if self._scales_in_bfloat16 else jnp.float32
+            values = values.astype(work_dtype) * self._for_each_row(self.scale, start, stop, work_dtype)
+        return values.astype(dtype)
+
+    @property
+    def _scales_in_bfloat16(self) -> bool:
+        """Where that type holds both factors exactly, it gives the same product in half the registers."""
+        format = self.refs.format
+        is_small = format.zero_point is None or bits(format.zero_point) == bits(format.codes) == 4
+        is_exact = is_small and format.scale in _BFLOAT16_SUBSETS
+        fills_registers = self.refs.block_shape[0] % row_multiple(jnp.bfloat16) == 0
+        return is_exact and fills_registers and self.chip.generation >= 6  # older chips compute in float32
 
     def _for_each_column(self, blocks: Array, first_column: Array) -> Array:
         """`[blocks down, blocks across]` as `[blocks down, the tile's columns]`."""
@@ -132,16 +143,16 @@ class WeightTile:
         strips = [pick(blocks, (first_column + c) // block_columns, 1) for c in range(0, width, LANES)]
         return jnp.concatenate([jnp.broadcast_to(strip, (len(blocks), LANES)) for strip in strips], axis=1)
 
-    def _for_each_row(self, blocks: Array, start: int, stop: int) -> Array:
+    def _for_each_row(self, blocks: Array, start: int, stop: int, dtype: DTypeLike = jnp.float32) -> Array:
         """What `blocks` holds for the rows from `start` to `stop`; one row if they all share it."""
         block_rows = rows_per_scale(self.refs)
         if block_rows is None:
-            return blocks
+            return blocks.astype(dtype)
         first, last = start // block_rows, (stop - 1) // block_rows
         if first == last or block_rows == 1:
-            return blocks[first : last + 1]
+            return blocks[first : last + 1].astype(dtype)
         pieces = []
         for block in range(first, last + 1):
             height = min(stop, (block + 1) * block_rows) - max(start, block * block_rows)
-            pieces.append(jnp.broadcast_to(pick(blocks, block, 0), (height, blocks.shape[1])))
+            pieces.append(jnp.broadcast_to(pick(blocks, block, 0), (height, blocks.shape[1])).astype(dtype))
         return jnp.concatenate(pieces)

@@ -17,12 +17,12 @@ from tpu_moe_kernels.gpu.common import lanes
 from tpu_moe_kernels.gpu.common.lanes import Ref
 from tpu_moe_kernels.gpu.common.launch import launch
 from tpu_moe_kernels.interface.operands import RouterOptions
+from tpu_moe_kernels.interface.ranking import OUT_OF_PLAY, from_keys, to_keys
 from tpu_moe_kernels.interface.sizes import round_up
 from tpu_moe_kernels.xla.routing import RENORMALIZE_EPSILON
 
 NAME = "hopper_route"
 LAYOUT = lanes.row_per_warp(1)
-OUT_OF_PLAY = jnp.iinfo(jnp.int32).min
 
 
 @functools.partial(jax.jit, static_argnames="options")
@@ -97,7 +97,7 @@ def _spread(per_token: Array, like: Array) -> Array:
 def _scorer(name: str, logits: Array) -> Callable[[Array], Array]:
     if name != "softmax":
         return lax.logistic if name == "sigmoid" else _sqrt_softplus
-    largest = _from_keys(_to_keys(logits).max(axis=1))
+    largest = from_keys(to_keys(logits).max(axis=1))
     inverse_total = 1 / jnp.exp(logits - _spread(largest, logits)).sum(axis=1)
     return lambda x: jnp.exp(x - _spread(largest, x)) * _spread(inverse_total, x)
 
@@ -107,19 +107,6 @@ def _sqrt_softplus(x: Array) -> Array:
     small = jnp.exp(-jnp.abs(x))
     total = 1 + small
     return jnp.sqrt(jnp.maximum(x, 0.0) + jnp.where(total == 1, small, jnp.log(total) * small / (total - 1)))
-
-
-def _flip_negatives(bits: Array) -> Array:
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
-
-
-def _to_keys(x: Array) -> Array:
-    bits = lax.bitcast_convert_type(jnp.where(x == 0, 0.0, x), jnp.int32)  # 0.0 and -0.0 are a tie
-    return jnp.where(x == x, _flip_negatives(bits), ~OUT_OF_PLAY)  # a NaN is chosen, and so shows
-
-
-def _from_keys(keys: Array) -> Array:
-    return lax.bitcast_convert_type(_flip_negatives(keys), jnp.float32)
 
 
 def _take_best(keys: Array) -> tuple[Array, Array, Array]:
@@ -138,18 +125,18 @@ def _for_each_best(values: Array, size: int, count: int, visit: Callable[..., Ar
         _, best, keys = _take_best(state[0])
         return keys, visit(rank, best, state[1])
 
-    keys = jnp.where(_positions(size) < size, _to_keys(values), OUT_OF_PLAY)
+    keys = jnp.where(_positions(size) < size, to_keys(values), OUT_OF_PLAY)
     return lax.fori_loop(0, count, next_best, (keys, result))[1]
 
 
 def _keep_best_groups(ranking: Array, experts: int, count: int, kept: int) -> Array:
     """Sets all but the `kept` best groups to -inf. A group counts as the sum of its best two members."""
     size = experts // count
-    group_of, keys = lax.div(_positions(experts), jnp.int32(size)), _to_keys(ranking)
+    group_of, keys = lax.div(_positions(experts), jnp.int32(size)), to_keys(ranking)
 
     def add_merit(group: Array, merits: Array) -> Array:
         first, _, others = _take_best(jnp.where(group_of == group, keys, OUT_OF_PLAY))
-        merit = _from_keys(first) + (_from_keys(others.max(axis=1)) if size > 1 else 0.0)
+        merit = from_keys(first) + (from_keys(others.max(axis=1)) if size > 1 else 0.0)
         return jnp.where(_positions(count) == group, _spread(merit, merits), merits)
 
     def keep(_: Any, group: Array, result: Array) -> Array:

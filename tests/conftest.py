@@ -1,22 +1,26 @@
 """Runs each test that takes a `target` on every back end, and skips tests whose hardware is absent.
 
 The simulator and the interpreter are slow, so by default they see a sample: one simulated chip and kernel
-version, and on Hopper no test marked `slow`. `--whole-grid` runs everything everywhere.
+version, and on Hopper no test marked `slow`. `--whole-grid` runs everything everywhere. A real TPU runs
+every version, or those that RAGGED_GATHER_VERSION and RAGGED_GATHER_REDUCE_VERSION name.
 """
 
 import dataclasses
+import importlib.util
 
 import jax
 import pytest
 from hypothesis import settings
 
-from tests.targets import HAS_HOPPER_KERNELS, SIMULATED, VERSIONS, Target
+from tests.targets import HAS_HOPPER_KERNELS, SIMULATED, Target
+from tpu_moe import backends
 
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 SIMULATED_BY_NAME = {f"{target.chip}-{target.version}": target for target in SIMULATED}
+NEEDS_A_TPU = "needs a TPU"
 
 
 def pytest_addoption(parser):
@@ -29,11 +33,33 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure():
+    try:
+        backends.versions_to_cover()
+    except ValueError as error:  # once, and not for each file that is collected
+        raise pytest.UsageError(str(error)) from error
+
+
+@pytest.fixture
+def set_versions(monkeypatch):
+    """`set_versions(gather, gather_reduce)` sets the two environment variables. None unsets one."""
+
+    def set_versions(*versions):
+        for variable, version in zip(backends.VERSION_VARIABLES.values(), versions, strict=True):
+            monkeypatch.delenv(variable, raising=False)
+            if version is not None:
+                monkeypatch.setenv(variable, version)
+
+    return set_versions
+
+
 def pytest_generate_tests(metafunc):
     if "target" not in metafunc.fixturenames:
         return
     option, marker = metafunc.config.getoption, metafunc.definition.get_closest_marker
-    places = [Target("hopper"), *(Target("tpu", version=version) for version in VERSIONS)]
+    places = [Target("hopper")]
+    for gather, reduce in backends.versions_to_cover():
+        places.append(Target("tpu", version=gather, reduce_version=None if reduce == gather else reduce))
     if not marker("large"):
         places.append(Target("xla"))
         places += SIMULATED if option("whole_grid") else [SIMULATED_BY_NAME[option("simulate")]]
@@ -69,6 +95,24 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("tpu") and jax.default_backend() != "tpu":
-        pytest.skip("needs a TPU")
+        pytest.skip(NEEDS_A_TPU)
     if item.get_closest_marker("gpu") and getattr(jax.devices()[0], "compute_capability", None) != "9.0":
         pytest.skip("needs a Hopper GPU")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """A run that only skips would otherwise look like a success."""
+    stats = terminalreporter.stats
+    has_skipped_tpu_tests = any(NEEDS_A_TPU in str(report.longrepr) for report in stats.get("skipped", ()))
+    if has_skipped_tpu_tests and not stats.keys() & {"passed", "failed"}:
+        message = f"No test ran, since JAX has no TPU here: {_why_no_tpu()}."
+        terminalreporter.write_line(message, yellow=True, bold=True)
+        terminalreporter.write_line("`tpu-moe check` runs the same kernels on a simulated TPU.")
+
+
+def _why_no_tpu():
+    if (platforms := jax.config.jax_platforms) and not platforms.startswith("tpu"):
+        return f"JAX_PLATFORMS is {platforms!r}; on a TPU host, unset it"
+    if importlib.util.find_spec("libtpu") is None:
+        return "libtpu is not installed; on a TPU host, run `pip install -e '.[tpu]'`"
+    return "libtpu found no chip, or another process holds it; JAX_PLATFORMS=tpu shows its error"

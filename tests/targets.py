@@ -48,14 +48,19 @@ class Target:
     chip: str | None = None
     version: str | None = None
     dtype: str | None = None
+    reduce_version: str | None = None  # where it is not `version`
 
     def __str__(self):
         place = {"tpu": "simulated", "hopper": "interpreted"}[self.backend] if self.emulated else self.backend
-        return "-".join(filter(None, (place, self.chip, self.version, self.dtype)))
+        return "-".join(filter(None, (place, self.chip, self.version, self.reduce_version, self.dtype)))
 
     @property
     def dtypes(self):
         return DTYPES[self.backend]
+
+    @property
+    def versions(self):
+        return {"gather": self.version, "gather_reduce": self.reduce_version or self.version}
 
     @property
     def hardware(self):
@@ -66,7 +71,7 @@ class Target:
     def active(self):
         """Yields the simulation, if there is one."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(tpu_moe.kernel_versions(gather=self.version, gather_reduce=self.version))
+            stack.enter_context(tpu_moe.kernel_versions(**self.versions))
             if self.emulated:
                 yield stack.enter_context(tpu_moe.simulate(self.chip) if self.chip else hopper.interpret())
             else:
@@ -97,7 +102,8 @@ class Target:
         if self.backend == "tpu":
             for kernel in tpu_kernels:
                 assert any(name.startswith(self._forms_of(kernel)) for name in kernels), names
-            assert self.version != "one_hot" or not any(name.startswith("ragged") for name in kernels)
+            if set(self.versions.values()) == {"one_hot"}:
+                assert not any(name.startswith("ragged") for name in kernels), names
         if simulation is not None:
             on_sparse_core = {name for name in kernels if name.startswith("ragged")}
             assert {run.name for run in simulation.kernels} == on_sparse_core
@@ -107,8 +113,8 @@ class Target:
         """The names under which a TPU runs `kernel` in this version."""
         if not kernel.startswith("ragged"):
             return kernel
-        if self.version != "one_hot":
-            return f"{kernel}_{self.version}"
+        if (version := self.versions[kernel.removeprefix("ragged_")]) != "one_hot":
+            return f"{kernel}_{version}"
         return "tensor_core_gmm", f"tensor_core_one_hot_{kernel.rpartition('_')[2]}"
 
     def check(self, operation, *args, **options):

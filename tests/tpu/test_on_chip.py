@@ -1,9 +1,14 @@
 """Every kernel and version against the reference, at production sizes on a TPU: `pytest -m tpu`.
 
-The same tests run shrunk under `simulate`, so that they are known to be right before a chip runs them.
+RAGGED_GATHER_VERSION and RAGGED_GATHER_REDUCE_VERSION narrow the versions. The same tests run shrunk under
+`simulate`, so that they are known to be right before a chip runs them.
 """
 
-import itertools
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +16,13 @@ import numpy as np
 import pytest
 
 import tpu_moe
-from tpu_moe import reference
+from tpu_moe import backends, reference
+from tpu_moe_kernels.interface.backend import Problem
 
 FP8 = jnp.float8_e4m3fn
 DTYPES = (jnp.bfloat16, jnp.float32)
+PAIRS = backends.versions_to_cover()
+GATHERS, REDUCES = (list(dict.fromkeys(versions)) for versions in zip(*PAIRS, strict=True))
 
 
 @pytest.fixture(
@@ -59,7 +67,8 @@ def check_layer(tokens, hidden, inner, count, top_k, dtype, convert=lambda exper
     assert_close(y[sample], expected, options.get("activation_dtype") or dtype)
 
 
-@pytest.mark.parametrize(("gather", "reduce"), list(itertools.product(("v1", "v2"), repeat=2)))
+@pytest.mark.parametrize("reduce", REDUCES)
+@pytest.mark.parametrize("gather", GATHERS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_layer(size, dtype, gather, reduce):
     with tpu_moe.kernel_versions(gather=gather, gather_reduce=reduce):
@@ -81,25 +90,51 @@ def test_the_layer(size, dtype, gather, reduce):
     ],
 )
 def test_quantised_experts(size, format, options, activation_dtype):
-    for shape in size([(8192, 4096, 1024, 16, 10), (300, 2880, 2880, 8, 4)], [(19, 320, 320, 2, 4)]):
-        check_layer(
-            *shape, jnp.bfloat16, lambda e: e.quantize(format, **options), activation_dtype=activation_dtype
-        )
+    large = [(8192, 4096, 1024, 16, 10), (300, 2880, 2880, 8, 4), (16, 4096, 1024, 16, 10)]
+    quantize = functools.partial(tpu_moe.Experts.quantize, format=format, **options)
+    # The shared tests and `tpu-moe check` simulate each format in the other versions.
+    for gather, reduce in size(PAIRS, PAIRS[-1:]):
+        with tpu_moe.kernel_versions(gather=gather, gather_reduce=reduce):
+            for shape in size(large, [(19, 320, 320, 2, 4)]):
+                check_layer(*shape, jnp.bfloat16, quantize, activation_dtype=activation_dtype)
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize(("gather", "reduce"), PAIRS)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_gathers_alone(size, dtype, version):
+def test_the_gathers_alone(size, dtype, gather, reduce):
     tokens, hidden, top_k = size((2048, 7168, 8), (24, 256, 8))
     rng = np.random.default_rng(0)
     x, indices = normal(0, (tokens, hidden), dtype), rng.integers(0, tokens, tokens * top_k)
     valid = slice(3, len(indices) - 5)
-    rows = tpu_moe.ragged_gather(x, indices, valid.start, valid.stop, version=version, backend="tpu")
+    rows = tpu_moe.ragged_gather(x, indices, valid.start, valid.stop, version=gather, backend="tpu")
     np.testing.assert_array_equal(np.asarray(rows)[valid], np.asarray(x)[indices[valid]])
 
     arguments = x, indices, rng.random(len(indices), np.float32), rng.random(len(indices)) < 0.3, top_k
-    sums = tpu_moe.ragged_gather_reduce(*arguments, version=version, backend="tpu")
+    sums = tpu_moe.ragged_gather_reduce(*arguments, version=reduce, backend="tpu")
     assert_close(sums, reference.ragged_gather_reduce(*arguments), dtype)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"score": "sigmoid", "groups": (8, 4)}, {"score": "sqrtsoftplus", "groups": (10, 3)}]
+)
+def test_the_router(size, options):
+    # Few distinct values, so that the ranking has exact ties and no near ones that rounding could turn.
+    logits = np.random.default_rng(0).integers(-64, 64, size((8200, 520), (19, 80))).astype(np.float32) / 16
+    routing = tpu_moe.route(logits, 10, backend="tpu", **options)
+    ids, weights = reference.route(logits, 10, **options)
+    np.testing.assert_array_equal(routing.ids, ids)
+    assert_close(routing.weights, weights, jnp.float32)
+
+
+@pytest.mark.parametrize("num_experts", [64, 3000])
+def test_the_sort(size, num_experts):
+    ids = np.random.default_rng(0).integers(-1, num_experts, size((262_144, 10), (19, 10)), np.int32)
+    backend = backends.choose("tpu", Problem(("sort_routes",), jnp.bfloat16, experts=num_experts))
+    routes = jax.jit(lambda ids: backend.sort_routes(ids, num_experts, None))(ids)
+    order = np.argsort(np.where(ids < 0, num_experts, ids), axis=None, kind="stable")
+    np.testing.assert_array_equal(routes.group_sizes, np.bincount(ids[ids >= 0], minlength=num_experts))
+    np.testing.assert_array_equal(routes.route_of_row, order)
+    np.testing.assert_array_equal(routes.row_of_route, np.where(ids < 0, -1, order.argsort().reshape(-1, 10)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -116,7 +151,7 @@ def test_the_norm_and_the_sum(size, dtype):
     )
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", GATHERS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_pre_reorder(size, dtype, version):
     tokens, hidden, top_k = size((2050, 7168, 8), (35, 200, 4))
@@ -127,3 +162,15 @@ def test_pre_reorder(size, dtype, version):
     with tpu_moe.kernel_versions(gather=version):
         result = tpu_moe.ep_moe_pre_reorder(*arguments, out=out, backend="tpu")
     assert_close(result, reference.ep_moe_pre_reorder(*arguments, out=out), dtype)
+
+
+@pytest.mark.slow
+def test_with_no_tpu_pytest_says_why_nothing_ran(set_versions):
+    set_versions("v1", "v2")
+    tests = f"{__file__}::test_the_layer", f"{Path(__file__).parents[1] / 'test_routing.py'}::test_top_k"
+    command = [sys.executable, "-m", "pytest", "-v", "-m", "tpu", *tests]
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    printed = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+    assert "No test ran, since JAX has no TPU here: JAX_PLATFORMS is 'cpu'" in printed
+    selected = [line for line in printed.splitlines() if "SKIPPED" in line]
+    assert selected and all("v1-v2" in line for line in selected)

@@ -1,4 +1,5 @@
 import contextlib
+import re
 
 import pytest
 
@@ -12,7 +13,17 @@ def run(capsys, *arguments):
     return cli.main(["check", *arguments]), capsys.readouterr().out
 
 
-def test_each_version_really_runs(capsys, monkeypatch):
+@pytest.mark.parametrize(
+    ("versions", "only", "labels", "expected"),
+    [
+        ((None, None), "ragged_gather", ["v1", "v2", "one_hot"], ["ragged_gather_v1", "ragged_gather_v2"]),
+        (("v1", "v2"), "layer", ["v1+v2"], ["ragged_gather_v1", "ragged_gather_reduce_v2"]),
+        (("v1", None), "ragged_gather", ["v1"], ["ragged_gather_v1"]),
+        ((None, None), "moe_sum_reduce", ["v1"], []),
+    ],
+)
+def test_each_version_really_runs_once(capsys, monkeypatch, set_versions, versions, only, labels, expected):
+    set_versions(*versions)
     simulate, kernels = tpu_moe.simulate, []
 
     @contextlib.contextmanager
@@ -22,9 +33,15 @@ def test_each_version_really_runs(capsys, monkeypatch):
         kernels.extend(kernel.name for kernel in simulation.kernels)
 
     monkeypatch.setattr(tpu_moe, "simulate", recorded)
-    status, out = run(capsys, "--only", "ragged_gather bfloat16")
-    assert (status, kernels) == (0, ["ragged_gather_v1", "ragged_gather_v2"])
-    assert out.endswith("3 passed, 0 failed\n")
+    status, out = run(capsys, "--only", f"{only} bfloat16")
+    assert (status, kernels) == (0, expected)
+    assert re.findall(r"simulated v7x (\S+)", out) == labels
+    assert out.endswith(f"{1 + len(labels)} passed, 0 failed\n")
+
+
+def test_an_unknown_version_is_an_error(refusal, set_versions):
+    set_versions(None, "v3")
+    assert "RAGGED_GATHER_REDUCE_VERSION is 'v3'" in refusal("check")
 
 
 def test_a_dtype_with_no_kernel_is_not_a_pass(capsys):
@@ -53,8 +70,11 @@ def test_a_filter_that_matches_nothing_is_an_error(capsys):
     assert "matches no kernel" in capsys.readouterr().err
 
 
-def test_accelerators_get_their_own_kernels():
-    assert list(map(str, check._kernel_sets("tpu", []))) == ["xla", "tpu v1", "tpu v2"]
+def test_accelerators_get_their_own_kernels(set_versions):
+    set_versions(None, None)
+    assert list(map(str, check._kernel_sets("tpu", []))) == ["xla", "tpu v1", "tpu v2", "tpu one_hot"]
+    set_versions(None, "v2")
+    assert list(map(str, check._kernel_sets("tpu", []))) == ["xla", "tpu v1+v2", "tpu v2", "tpu one_hot+v2"]
     assert list(map(str, check._kernel_sets("hopper", []))) == ["xla", "hopper"]
     assert {case.method for case in cases.all_cases(long_batch=True)} <= set(vars(Backend))
 
@@ -65,4 +85,4 @@ def test_accelerators_get_their_own_kernels():
 def test_everything_passes(capsys, device):
     status, out = run(capsys)
     assert status == 0, out
-    assert {"slow": "simulated v7x v1", "gpu": "\nhopper ", "tpu": "\ntpu v1"}[device] in out
+    assert {"slow": "simulated v7x ", "gpu": "\nhopper ", "tpu": "\ntpu "}[device] in out

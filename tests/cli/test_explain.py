@@ -26,6 +26,13 @@ def test_a_tpu_that_is_not_here(capsys):
     assert f"Floor: {moved / 3.7e6:.1f} us, set by memory" in out  # a device has half of a chip's 7.4 TB/s
 
 
+def test_rows_that_the_matmuls_move_take_no_memory(capsys, set_versions):
+    set_versions("one_hot", "one_hot")
+    few, many = (explain(capsys, QWEN, "--chip", "v7x", "--tokens", n, "--shards", 8) for n in (16, 1024))
+    for array in ("gathered rows", "rows before the sum"):
+        assert array not in few and array in many
+
+
 @pytest.mark.versions
 def test_an_h100_that_is_not_here(capsys):
     out = explain(capsys, QWEN, "--chip", "H100", "--tokens", 32768, "--quantize", "int4")

@@ -7,7 +7,8 @@ from tests.docs.pages import ROOT, block
 from tpu_moe import cli
 
 
-def test_check_prints_what_the_page_shows(capsys):
+def test_check_prints_what_the_page_shows(capsys, set_versions):
+    set_versions(None, None)
     command, _, *shown = block("docs/cli.md", "$ tpu-moe check").splitlines()
     assert cli.main(shlex.split(command)[2:]) == 0
     printed = capsys.readouterr().out.splitlines()[1:]

@@ -130,12 +130,13 @@ def _measure(
 
 
 def _table(results: list[Result], tolerance: float) -> str:
-    lines = [f"{'kernels':8}{'tokens':>8}{'time, us':>12}{'floor, us':>12}{'error':>10}"]
+    width = max(8, *(len(result.kernels) for result in results))
+    lines = [f"{'kernels':{width}}{'tokens':>8}{'time, us':>12}{'floor, us':>12}{'error':>10}"]
     for result in results:
         floor = "-" if result.floor_microseconds is None else f"{result.floor_microseconds:.1f}"
         verdict = "" if result.error <= tolerance else f"  WRONG, over {tolerance:.0e}"
         lines.append(
-            f"{result.kernels:8}{result.tokens:8}{result.microseconds:12.1f}{floor:>12}{result.error:10.1e}{verdict}"
+            f"{result.kernels:{width}}{result.tokens:8}{result.microseconds:12.1f}{floor:>12}{result.error:10.1e}{verdict}"
         )
     return "\n".join(lines)
 

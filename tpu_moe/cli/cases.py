@@ -18,6 +18,12 @@ TOKENS, HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 50, 512, 256, 8, 3
 ROUTES = TOKENS * TOP_K
 LONG_BATCH = 4000
 DTYPES = ("bfloat16", "float16", "float32")
+_VERSIONED_KERNELS = {
+    "gather": ("gather",),
+    "scatter_scaled": ("gather",),
+    "gather_reduce": ("gather_reduce",),
+    "gather_gmm": ("gather", "gather_reduce"),  # its cases are whole layers
+}
 
 
 @dataclass(frozen=True)
@@ -60,8 +66,9 @@ class Case:
     tolerance: float | None = None  # None is the dtype's
 
     @property
-    def has_versions(self) -> bool:
-        return self.method in ("gather", "gather_reduce", "gather_gmm", "scatter_scaled")
+    def versioned(self) -> tuple[str, ...]:
+        """Which of the two kernels that have versions it runs."""
+        return _VERSIONED_KERNELS.get(self.method, ())
 
 
 def _route(inputs: Inputs, **options: Any) -> tuple[Any, Any]:

@@ -30,12 +30,15 @@ def run(args: argparse.Namespace) -> int:
     native = backends.choose(None, Problem((), "bfloat16"))
     print(f"JAX {jax.__version__}. Back end: {native.name}, since {native.reason}")
     passed = failed = 0
-    for kernels in _kernel_sets(native.name, args.simulate):
+    kernel_sets, done = _kernel_sets(native.name, args.simulate), set()
+    width = max(len(str(kernels)) for kernels in kernel_sets)
+    for kernels in kernel_sets:
         for case in all_cases(long_batch=kernels.simulated_chip is None):
-            label = f"{kernels!s:17} {case.name:29} {case.dtype:9}"
-            is_repeat = kernels.version == "v1" and not case.has_versions
-            if is_repeat or " ".join(args.only.split()) not in " ".join(label.split()):
+            label = f"{kernels!s:{width}}  {case.name:29} {case.dtype:9}"
+            work = kernels.place, case.name, case.dtype, *(getattr(kernels, name) for name in case.versioned)
+            if work in done or " ".join(args.only.split()) not in " ".join(label.split()):
                 continue
+            done.add(work)
             print(label, end=" ", flush=True)  # first, so that a kernel that hangs is named
             is_right, verdict = _judge(kernels, case)
             print(verdict)

@@ -11,7 +11,8 @@ from jax import Array
 import tpu_moe
 from tpu_moe import reference
 
-TOKENS, HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 64, 512, 256, 8, 2
+# With fewer routes a TPU would by default run no SparseCore kernel.
+TOKENS, HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 320, 512, 256, 8, 2
 TOLERANCE = reference.TOLERANCES["bfloat16"]
 
 

@@ -12,6 +12,8 @@ import tpu_moe
 from tpu_moe.benchmarking import Workload
 from tpu_moe.cli import chips, memory, workload
 
+_GATHERS = ("ragged_gather_v", "tensor_core_one_hot_gather", "xla_gather")  # each writes a row for each route
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     workload.add_arguments(parser)
@@ -30,10 +32,11 @@ def run(args: argparse.Namespace) -> int:
         explanation = tpu_moe.explain(x, experts, routing, activation_dtype=layer.activation_dtype)
     print(f"{tokens} tokens, {workload.describe(layer)}\n\n{explanation}\n")
 
-    gathers_rows = any(
-        step.kernel.startswith(("ragged_gather_v", "xla_gather")) for step in explanation.steps
-    )
+    kernels = [step.kernel for step in explanation.steps]
+    gathers_rows = any(kernel.startswith(_GATHERS) for kernel in kernels)
     parts = {"weights": experts.nbytes} | memory.activation_bytes(layer, tokens, gathers_rows=gathers_rows)
+    if kernels[-1] == "tensor_core_gmm":  # no kernel follows, so the matmul sums the rows itself
+        del parts["rows before the sum"]
     print("Memory, for the routed experts of one layer")
     for name, count in parts.items():
         print(f"  {name:22}{memory.size(count):>10}")

@@ -5,6 +5,8 @@ EXTRAS ?=
 
 BIN := $(VENV)/bin
 ON_CPU := JAX_PLATFORMS=cpu
+# The tests' arrays are tiny, so most of their time goes to compiling. CI's runs on other JAX versions optimise.
+QUICK_TO_COMPILE := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
 # Tests that need hardware or more packages, which have commands of their own.
 ELSEWHERE := gpu or tpu or models or peers or hopper_compile
 comma := ,
@@ -15,10 +17,10 @@ demo: $(VENV)/.installed-run$(EXTRAS)
 	$(BIN)/python -m tpu_moe demo
 
 test: $(VENV)/.installed-dev$(EXTRAS)
-	$(ON_CPU) $(BIN)/pytest -q -n auto -m "not (slow or $(ELSEWHERE))"
+	$(ON_CPU) $(QUICK_TO_COMPILE) $(BIN)/pytest -q -n auto -m "not (slow or $(ELSEWHERE))"
 
 test-slow: $(VENV)/.installed-dev$(EXTRAS)
-	$(ON_CPU) $(BIN)/pytest -q -n auto -m "slow and not ($(ELSEWHERE))"
+	$(ON_CPU) $(QUICK_TO_COMPILE) $(BIN)/pytest -q -n auto -m "slow and not ($(ELSEWHERE))"
 
 # One process, since it holds the whole accelerator.
 test-device: $(VENV)/.installed-dev$(EXTRAS)
@@ -30,7 +32,7 @@ test-models: $(VENV)/.installed-models
 
 # Runs others' kernels in our simulator, and our kernels through the TPU compiler's passes. It needs Python 3.12.
 test-peers: $(VENV)/.installed-dev$(EXTRAS) .peers .passes
-	$(ON_CPU) $(BIN)/pytest -q -m peers
+	$(ON_CPU) $(BIN)/pytest -q -n auto -m peers
 
 lint: $(VENV)/.installed-dev$(EXTRAS)
 	$(BIN)/ruff check .

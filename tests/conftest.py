@@ -6,6 +6,7 @@ every version, or those that RAGGED_GATHER_VERSION and RAGGED_GATHER_REDUCE_VERS
 """
 
 import dataclasses
+import gc
 import importlib.util
 
 import jax
@@ -15,6 +16,7 @@ from hypothesis import settings
 from tests.targets import HAS_HOPPER_KERNELS, SIMULATED, Target
 from tpu_moe import backends
 
+gc.set_threshold(100_000)  # tracing makes millions of objects, which JAX's caches keep alive
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -36,7 +36,7 @@ STEPS = {
     "ep_moe_pre_reorder": ({"xla_scatter_scaled"}, set()),
     "fused_add_rmsnorm": ({"xla_add_rmsnorm"}, set()),
     "weight_gradient": ({"xla_weight_gradient"}, {"tensor_core_weight_gradient"}),
-    "route": ({"xla_route"}, set()),
+    "route": ({"xla_route"}, {"tensor_core_route"}),
 }
 KERNEL_NAME = re.compile(r"\b(?:hopper_|tensor_core_|ragged_gather\w*_v)\w+")
 
@@ -94,7 +94,7 @@ class Target:
         steps = [STEPS[name] for name in (operation.__name__, *backward)]
         xla_steps, tpu_kernels = (set().union(*sets) for sets in zip(*steps, strict=True))
         kernels = {name for name in names if not name.startswith("xla_")}
-        if self.backend == "xla" or (self.backend == "tpu" and operation is tpu_moe.route):
+        if self.backend == "xla":
             assert xla_steps <= names and not kernels, names
             return result
         assert kernels and not xla_steps & names, names

@@ -66,7 +66,7 @@ def versions_in(names):
 
 def chosen_versions():
     with simulate("v7x"):
-        return versions_in([step.kernel for step in explain(*abstract_layer("bfloat16")).steps])
+        return versions_in([step.kernel for step in explain(*abstract_layer("bfloat16", 1024)).steps])
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_a_bad_variable_is_named(monkeypatch, variable):
 
 @pytest.mark.versions
 def test_contexts_reach_a_function_that_is_already_jitted(monkeypatch):
-    gather = jax.jit(lambda x: ragged_gather(x, np.arange(8), 0, 8))
+    gather = jax.jit(lambda x: ragged_gather(x, np.arange(600) % 8, 0, 8))
 
     def kernels(context):
         with simulate("v7x") as run, context:
@@ -216,7 +216,7 @@ def test_the_simulated_chip_comes_before_the_mesh_and_the_mesh_before_the_defaul
     )
     assert "v6e" in explain(*arguments).reason
     lowered = jax.jit(fused_moe_gmm).trace(*arguments).lower(lowering_platforms=("tpu",))
-    assert "ragged_gather_v2" in lowered.as_text()
+    assert "tensor_core_gmm" in lowered.as_text()
     with simulate("v5p"):
         assert "v5p" in explain(*abstract_layer("bfloat16")).reason
         assert explain(*abstract_layer("bfloat16"), backend="xla").backend == "xla"

@@ -63,6 +63,6 @@ def test_they_keep_a_tpus_rules(chip):
         return jax.ShapeDtypeStruct(shape, dtype)
 
     layer = check_hardware_rules(fused_moe_gmm, spec(TOKENS, HIDDEN), *long_batch("bfloat16"), chip=chip)
-    assert [kernel.on_sparse_core for kernel in layer] == [True, False, False, True]
+    assert [kernel.on_sparse_core for kernel in layer] == [False, True, False, False, True]
     arguments = spec(ROWS, MATRICES[1]), spec(*MATRICES), spec(MATRICES[0], dtype=jnp.int32)
     assert [kernel.name for kernel in check_hardware_rules(gmm, *arguments, chip=chip)] == ["tensor_core_gmm"]

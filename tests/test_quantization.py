@@ -77,6 +77,31 @@ def test_fp8_activations(target, name):
     assert reference.relative_error(y, reference.fused_moe_gmm(x, experts, routing)) > 2e-2
 
 
+@pytest.mark.parametrize(
+    ("block", "weight_block", "intermediate"),
+    sample([(256, (None, 1), 384), (None, (128, 128), 200), (384, (256, 128), 640)], on_kernels=1),
+    ids=str,
+)
+def test_wider_blocks_of_activations_share_a_scale(target, block, weight_block, intermediate):
+    x, experts, routing = random_layer(0, target.dtype, hidden=640, intermediate=intermediate)
+    experts = target.pack(experts.quantize("fp8", weight_block))
+    y = target.check(fused_moe_gmm, x, experts, routing, activation_dtype=FP8, activation_block=block)
+    # fp8's tolerance is wide, so also show that it is this rounding, and not that of 128 columns.
+    own, other = (
+        reference.relative_error(
+            y, reference.fused_moe_gmm(x, experts, routing, activation_dtype=FP8, activation_block=columns)
+        )
+        for columns in (block, 128)
+    )
+    assert own < other / 2
+
+
+@pytest.mark.parametrize("block", [0, 100, 192, -128, 128.0, True, "row"])
+def test_a_bad_activation_block_is_named(block):
+    with pytest.raises((ValueError, TypeError), match="activation_block is"):
+        fused_moe_gmm(*random_layer(0, "float32"), activation_dtype=FP8, activation_block=block)
+
+
 @pytest.mark.slow
 def test_fp8_activations_with_a_shared_expert_and_weights_on_the_input(target):
     x, experts, routing = random_layer(4, target.dtype)

@@ -206,7 +206,7 @@ def test_the_xla_loop_is_exported_for_an_accelerator_only_by_name(platform):
 def test_the_kernels_are_exported_for_a_named_chip(platform):
     h100 = jax.sharding.AbstractDevice(device_kind="NVIDIA H100", num_cores=132, platform="gpu")
     mesh, kernel = {
-        "tpu": (chip_mesh("v7x"), "ragged_gather_v2"),
+        "tpu": (chip_mesh("v7x"), "tensor_core_gmm"),
         "cuda": (jax.sharding.AbstractMesh((), (), abstract_device=h100), "hopper_gmm"),
     }[platform]
     arguments = jax.eval_shape(lambda: random_layer(0, "bfloat16"))

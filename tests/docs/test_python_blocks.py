@@ -119,7 +119,7 @@ def test_trees_of_specs_and_labels():
 def test_export(dtype):
     x, experts, routing = random_layer(0, dtype)
     data = run("export", x=x, experts=experts, routing=routing)["data"]
-    assert "ragged_gather_v2" in jax.export.deserialize(data).mlir_module()
+    assert "tensor_core_gmm" in jax.export.deserialize(data).mlir_module()
 
 
 @each_dtype

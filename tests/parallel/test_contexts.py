@@ -49,7 +49,7 @@ OPERATIONS = {
         "tensor_core_gmm",
         "hopper_gmm",
     ),
-    "route": (lambda x, e: routed(x), "", "hopper_route"),
+    "route": (lambda x, e: routed(x), "tensor_core_route", "hopper_route"),
     "gather": (
         lambda x, e: tpu_moe.ragged_gather(e.up[0], indices(x, 128), 0, T),
         "ragged_gather_v2",
@@ -68,12 +68,12 @@ OPERATIONS = {
     "pre_reorder": (reorder, "tensor_core_scale_rows", "hopper_scatter_scaled"),
     "remap": (
         lambda x, e: routed(x).remap([[1, 5], [0, -1], [3, 2], [-1, -1]]).with_shared(6, x[:, 5]),
-        "",
+        "tensor_core_route",
         "hopper_route",
     ),
     "counts": (
         lambda x, e: (routed(x).token_counts(4), tpu_moe.load_balancing_loss(x[:, :4], routed(x))),
-        "",
+        "tensor_core_route",
         "hopper_route",
     ),
 }
@@ -158,14 +158,14 @@ def test_it_lowers_with_its_kernels(name, context, platform):
         for tree, sharding in zip((x, experts), shardings(mesh), strict=True)
     ]
     function, *kernels = OPERATIONS[name]
-    with scope(context, mesh):
+    with scope(context, mesh), tpu_moe.kernel_versions(gather="v2", gather_reduce="v2"):
         traced = jax.jit(program(function, context, mesh)).trace(*arguments)
         assert kernels[platform == "cuda"] in traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 @pytest.mark.parametrize(
     "context",
-    [pytest.param(c, marks=pytest.mark.versions if i < 3 else slow) for i, c in enumerate(CONTEXTS)],
+    [pytest.param(c, marks=pytest.mark.versions if i in (0, 2) else slow) for i, c in enumerate(CONTEXTS)],
 )
 def test_gradients(context):
     def loss(x, experts):
@@ -180,10 +180,11 @@ def test_gradients(context):
     dense.assert_trees_close(actual, expected, "float32")
 
 
+@pytest.mark.parametrize("version", ["v2", "one_hot"])
 @pytest.mark.parametrize("context", ["one device", pytest.param("manual and auto", marks=slow)])
-def test_under_the_simulator(context):
+def test_under_the_simulator(context, version):
     x, experts, routing = random_layer(0, "bfloat16", T)
-    mesh, target = cpu_mesh(context), Target("tpu", emulated=True, chip="v7x", version="v2")
+    mesh, target = cpu_mesh(context), Target("tpu", emulated=True, chip="v7x", version=version)
     with scope(context, mesh):
         y = target.run_inside(
             fused_moe_gmm, lambda: jax.jit(program(fused_moe_gmm, context, mesh))(x, experts, routing)
@@ -219,13 +220,13 @@ def test_a_mesh_that_only_jit_names():
         return jax.jit(lambda *a: fused_moe_gmm(*a), in_shardings=(by_token, whole, by_token))
 
     arguments = jax.tree.map(np.asarray, random_layer(0, "bfloat16", T))
-    with tpu_moe.simulate("v7x") as simulation:
+    with tpu_moe.simulate("v7x") as simulation, tpu_moe.kernel_versions(gather="v2"):
         y = jax.block_until_ready(on(make_mesh({"d": 4}))(*arguments))
     assert_close(y, reference.fused_moe_gmm(*arguments), "bfloat16")
     assert simulation.kernels
     with targeting("v7x"):
         lowered = on(chip_mesh("v7x", {"d": 4})).trace(*arguments).lower(lowering_platforms=("tpu",))
-    assert "ragged_gather_v2" in lowered.as_text()
+    assert "tensor_core_gmm" in lowered.as_text()
 
 
 @pytest.mark.parametrize("jitted", [False, True])

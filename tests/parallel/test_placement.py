@@ -208,7 +208,7 @@ def test_weights_placed_for_another_call():
         ({"parallel": parallel, "shared": placed}, r"place\(shared, parallel, shared=True\)"),
         (
             {"parallel": parallel, "activation_dtype": jnp.float8_e4m3fn},
-            "pass activation_dtype to tpu_moe.place",
+            "pass activation_dtype and activation_block to tpu_moe.place",
         ),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -77,7 +77,7 @@ def test_a_shard_moves_only_the_rows_of_its_own_routes():
     x, experts, _ = random_layer(2, "float32", tokens=64, num_experts=4)
     routing = routing_of(np.tile([2, 3], (64, 1)), 0.5)
     parallel = tpu_moe.Parallel(make_mesh({"e": 2}), token_axis="e", expert_axis="e")
-    with tpu_moe.simulate("v7x") as run:
+    with tpu_moe.simulate("v7x") as run, tpu_moe.kernel_versions(gather="v2"):
         y = jax.block_until_ready(fused_moe_gmm(x, experts, routing, parallel=parallel))
     assert_close(y, reference.fused_moe_gmm(x, experts, routing), "float32")
     idle, busy = sorted(
@@ -316,3 +316,17 @@ def test_any_sizes_blocks_and_chunks(name, sizes, block_shape, chunk_tokens, fla
     )
     expected = reference.fused_moe_gmm(x, experts, routing, shared=shared)
     assert_close(y if reduce else as_floats(y).sum(axis=0), expected, "float32")
+
+
+def test_tensor_shards_hold_whole_blocks_of_activations():
+    x, experts, routing = random_layer(0, "float32", hidden=512, intermediate=640)
+    parallel = tpu_moe.Parallel(make_mesh({"e": 2, "t": 2}), token_axis="e", expert_axis="e", tensor_axis="t")
+    options = {"activation_dtype": jnp.float8_e4m3fn, "activation_block": 256}
+    y = fused_moe_gmm(x, tpu_moe.place(experts, parallel, **options), routing, parallel=parallel, **options)
+    assert reference.relative_error(y, fused_moe_gmm(x, experts, routing, **options)) < 1e-3
+
+    placed_for_128 = tpu_moe.place(experts, parallel, activation_dtype=jnp.float8_e4m3fn)
+    with pytest.raises(ValueError, match="384 wide, which splits the 256 columns"):
+        fused_moe_gmm(x, placed_for_128, routing, parallel=parallel, **options)
+    with pytest.raises(ValueError, match="activation_block is None, but tensor_axis splits"):
+        fused_moe_gmm(x, experts, routing, parallel=parallel, **options | {"activation_block": None})

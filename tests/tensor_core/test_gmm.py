@@ -1,5 +1,6 @@
 """What is particular to the TensorCore matmul: its schedule, tiles, packed rows and decoders."""
 
+import re
 from dataclasses import replace
 
 import jax
@@ -88,13 +89,25 @@ def readable(weight, kind):
     return view.replace(first_expert=weight.first_expert)
 
 
-def run(lhs, weights, sizes, first_row=None, row_scale=None, *, kind=V7X, tiles=None, **options):
+def run(
+    lhs,
+    weights,
+    sizes,
+    first_row=None,
+    row_scale=None,
+    *,
+    kind=V7X,
+    tiles=None,
+    detect_races=False,
+    **options,
+):
     chip, weights = chip_info(kind), tuple(readable(weight, kind) for weight in weights)
     values = lhs.values if isinstance(lhs, ScaledRows) else lhs
     epilogue = Epilogue(**{"out_dtype": jnp.float32, "row_scale": row_scale, **options})
     plan = plan_gmm(len(sizes), weights, epilogue, chip=chip, rows=len(values), lhs_dtype=values.dtype)
     plan = replace(plan, tiles=tiles or plan.tiles)
-    with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(num_cores_or_threads=chip.num_cores)):
+    interpreter = pltpu.InterpretParams(num_cores_or_threads=chip.num_cores, detect_races=detect_races)
+    with pltpu.force_tpu_interpret_mode(interpreter):
         return jax.tree.map(
             np.asarray, gmm(lhs, weights, jnp.int32(sizes), epilogue, first_row, plan=plan).out
         )
@@ -241,3 +254,18 @@ def test_devices_with_their_own_weights_and_the_same_rows_under_check_vma():
         out = np.asarray(jax.jit(sharded)(weight))
     wanted = [expected(lhs, replace(weight, first_expert=first), matrices, [1, 2]) for first in (0, 2)]
     assert worst_row_error(out, np.concatenate(wanted)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    "sizes", [[5, 0, 70, 3, 0, 30], [0, 0, 0, 9, 0, 0], [0] * 6], ids=["many", "one", "none"]
+)
+def test_a_ring_of_three_weight_buffers_has_no_race(sizes, capsys):
+    rng = np.random.default_rng(0)
+    whole, matrices = make_weight(rng, "int8_channel", 8, 128, 512)
+    views = [replace(whole, first_column=first, width=256, first_expert=jnp.int32(1)) for first in (0, 256)]
+    lhs, tiles = jnp.asarray(rng.normal(size=(128, 128))), Tiles(32, 128, 128, (32,), weight_buffers=3)
+    out = run(lhs, views, sizes, tiles=tiles, activation=jnp.subtract, detect_races=True)
+    assert not re.search("RACE|non-zero", capsys.readouterr().out)
+    if rows := sum(sizes):
+        gate, up = (expected(lhs, view, matrices, sizes) for view in views)
+        assert worst_row_error(out[:rows], gate - up) < 1e-5

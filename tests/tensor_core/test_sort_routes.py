@@ -15,7 +15,7 @@ from tpu_moe_kernels.tpu.tensor_core.sort_routes import NAME, sort_routes
 from tpu_moe_kernels.xla import routing
 
 on_v7x = functools.partial(sort_routes, chip=chip_info("TPU7x"))
-by_xla = jax.jit(functools.partial(routing.sort_routes, unrolled=False), static_argnums=1)
+by_xla = jax.jit(routing.sort_routes, static_argnums=1)
 
 
 def slow(*values):

@@ -18,6 +18,7 @@ MODELS = {p.stem: LayerShape.from_file(p) for p in sorted((Path(__file__).parent
 QWEN = MODELS["Qwen3.5-397B-A17B"]
 FP8 = jnp.float8_e4m3fn
 MATMULS = ["tensor_core_gmm_activation", "tensor_core_gmm"]
+SORT = "tensor_core_sort_routes"
 spec = jax.ShapeDtypeStruct
 
 
@@ -70,7 +71,7 @@ def test_the_layer_lowers_with_the_chosen_kernels_and_leaves_xla_free(chip, gath
     with tpu_moe.kernel_versions(gather=gather, gather_reduce=reduce):
         text = lower_for_chip(layer(), *layer_arguments(chip, QWEN, 8192), chip=chip).as_text()
     names = set(re.findall(r'kernel_name = "(\w+)"', text))
-    assert names == {f"ragged_gather_{gather}", *MATMULS, f"ragged_gather_reduce_{reduce}"}
+    assert names == {SORT, f"ragged_gather_{gather}", *MATMULS, f"ragged_gather_reduce_{reduce}"}
     assert "has_side_effect = true" not in text
     for function in text.split("func.func"):
         fresh = re.findall(r"(%\w+) = stablehlo.custom_call @AllocateBuffer", function)
@@ -121,7 +122,7 @@ def test_an_expert_shard_lowers_inside_shard_map_with_check_vma():
 @pytest.mark.parametrize("chip", ["v4", "v5e"])
 def test_a_chip_with_no_sparse_core_gathers_with_xla_and_says_so(chip):
     arguments = layer_arguments(chip, QWEN, 1024)
-    assert set(kernel_calls(layer(), *arguments, chip=chip)) == set(MATMULS)
+    assert set(kernel_calls(layer(), *arguments, chip=chip)) == {SORT, *MATMULS}
     details = steps(chip, arguments)
     assert "no SparseCore" in details["xla_gather"]
     assert "no SparseCore" in details["xla_gather_reduce"]
@@ -144,7 +145,9 @@ def test_an_unaligned_half_of_a_fused_weight_is_copied_until_it_is_packed():
 @pytest.mark.versions
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(("tokens", "hidden"), [(1, 24), (8192, 16384)])
-def test_the_operations_on_rows_lower_and_keep_the_rules(chip, tokens, hidden):
+def test_the_operations_on_rows_lower_and_keep_the_rules(chip, tokens, hidden, set_versions):
+    set_versions("v2", "v2")
+
     def operations(x, residual, weight, terms, rows, scales, out):
         return (
             tpu_moe.fused_add_rmsnorm(x, residual, weight, backend="tpu"),

@@ -32,14 +32,14 @@ from tpu_moe_kernels.interface.operands import (
 )
 from tpu_moe_kernels.interface.weight import Layout, Transposed, Weight, Weights, alone
 from tpu_moe_kernels.tpu import layout, sparse_core
-from tpu_moe_kernels.tpu.tensor_core import one_hot, rowwise, tiles, weight_gradient
+from tpu_moe_kernels.tpu.tensor_core import one_hot, route, rowwise, sort_routes, tiles, weight_gradient
 from tpu_moe_kernels.tpu.tensor_core.chip import chip_info
 from tpu_moe_kernels.tpu.tensor_core.gmm import Reduction, gmm
 from tpu_moe_kernels.tpu.tensor_core.gmm_plan import plan_gmm
 from tpu_moe_kernels.tpu.tensor_core.row_formats import join_scales
 from tpu_moe_kernels.xla import XlaBackend
 
-_FLOAT16_OPERATIONS = {"route", "sort_routes", "gather"}  # XLA's own, or moving only bits
+_FLOAT16_OPERATIONS = {"route", "sort_routes", "gather"}  # they widen it first, or move only bits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +62,8 @@ class TpuBackend(Backend):
             return f"the kernels need a TPU v4 or later that JAX knows, and this is a {self.device_kind}"
         if jnp.dtype(problem.dtype) == jnp.float16 and not set(problem.operations) <= _FLOAT16_OPERATIONS:
             return "a TPU's kernels cannot compute in float16"
+        if "route" in problem.operations and problem.experts > (most := route.most_experts(self.chip)):
+            return f"there are {problem.experts} experts, and the router's VMEM holds {most}"
         has_kernels = self.has_sparse_core or self.gather_reduce_version == "one_hot"
         if has_kernels and problem.top_k > sparse_core.MAX_TOP_K:
             return f"{problem.top_k} routes a token are more than the kernels' {sparse_core.MAX_TOP_K}"
@@ -83,7 +85,7 @@ class TpuBackend(Backend):
         def relay(step: Step) -> None:
             self.report(step.kernel, reason or step.detail)
 
-        return XlaBackend(listener=relay, unrolls_search=True)
+        return XlaBackend(listener=relay)
 
     @property
     def _xla_gathers(self) -> XlaBackend:
@@ -97,10 +99,12 @@ class TpuBackend(Backend):
     def route(
         self, logits: Array, options: RouterOptions, bias: Array | None, valid: Array | None
     ) -> tuple[Array, Array]:
-        return self._xla().route(logits, options, bias, valid)
+        self.report(route.NAME, "a lane for each token")
+        return route.route(logits, options, bias, valid, chip=self.chip)
 
     def sort_routes(self, ids: Array, num_experts: int, expert_offset: Array | None) -> SortedRoutes:
-        return self._xla().sort_routes(ids, num_experts, expert_offset)
+        self.report(sort_routes.NAME, f"counts {ids.size} routes over {num_experts} experts")
+        return sort_routes.sort_routes(ids, num_experts, expert_offset, chip=self.chip)
 
     def narrow_rows(self, x: Array) -> tuple[Array, Array]:
         return self._xla().narrow_rows(x)

@@ -40,7 +40,6 @@ def rmsnorm(x: Array, weight: Array, eps: float, weight_offset: float) -> Array:
 class XlaBackend(Backend):
     name: ClassVar[str] = "xla"
     is_fallback: bool = False  # nobody asked for it by name
-    unrolls_search: bool = False  # it spares an accelerator a loop, but a CPU compiles it very slowly
 
     def refusal(self, problem: Problem) -> None:
         return None
@@ -61,7 +60,7 @@ class XlaBackend(Backend):
 
     def sort_routes(self, ids: Array, num_experts: int, expert_offset: Array | None) -> SortedRoutes:
         with self._step("xla_sort_routes", f"{ids.size} routes over {num_experts} experts"):
-            return routing.sort_routes(ids, num_experts, expert_offset, unrolled=self.unrolls_search)
+            return routing.sort_routes(ids, num_experts, expert_offset)
 
     def gather(self, x: Array, indices: Array, start: Array, end: Array) -> Array:
         with self._step("xla_gather"):

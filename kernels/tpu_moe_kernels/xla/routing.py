@@ -67,19 +67,16 @@ def _keep_best_groups(ranking: Array, count: int, kept: int) -> Array:
     return jnp.where(is_kept[:, :, None], grouped, -jnp.inf).reshape(ranking.shape)
 
 
-def sort_routes(ids: Array, num_experts: int, expert_offset: Array | None, *, unrolled: bool) -> SortedRoutes:
+def sort_routes(ids: Array, num_experts: int, expert_offset: Array | None) -> SortedRoutes:
     local_ids = local_experts(ids, 0 if expert_offset is None else expert_offset, num_experts)
     is_here = local_ids >= 0
     routes = jnp.arange(ids.size, dtype=jnp.int32)
 
-    # Sorts and a search, since a TPU runs a scatter one element at a time.
+    # Sorts and a search, since some devices run a scatter one element at a time.
     expert_of_row, route_of_row = lax.sort_key_val(jnp.where(is_here, local_ids, num_experts).ravel(), routes)
     _, row_of_route = lax.sort_key_val(route_of_row, routes, is_stable=False)
-    first_rows = jnp.searchsorted(
-        expert_of_row,
-        jnp.arange(num_experts + 1, dtype=jnp.int32),
-        method="scan_unrolled" if unrolled else "scan",
-    )
+    # Unrolled, the search would take a CPU many seconds to compile.
+    first_rows = jnp.searchsorted(expert_of_row, jnp.arange(num_experts + 1, dtype=jnp.int32), method="scan")
     return SortedRoutes(
         group_sizes=jnp.diff(first_rows).astype(jnp.int32),
         route_of_row=route_of_row,

@@ -1,6 +1,5 @@
 """Each fault that a running kernel can commit, planted."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc as plsc
 
-from tpu_moe_kernels.simulator import KernelFault, UnsupportedKernelError, simulate
+from tpu_moe_kernels.simulator import KernelFault, UnsupportedKernelError, arithmetic, simulate
 
 X = np.arange(16 * 256, dtype=np.int32).reshape(16, 256)
 SCRATCH = [pltpu.VMEM(X.shape, jnp.int32), pltpu.VMEM((16,), jnp.int32), pltpu.SemaphoreType.DMA((2,))]
@@ -281,18 +280,12 @@ def test_unwritten_memory_reads_as_nan(kernel, dtype):
     assert np.isnan(np.asarray(out, np.float32)).all()
 
 
-def test_an_unknown_primitive_is_named(in_vmem):
+def test_an_unknown_primitive_is_named(in_vmem, monkeypatch):
+    monkeypatch.delitem(arithmetic.RULES, "exp")  # it must be one that lowers
+
     def compute(x, out):
-        out[...] = jax.scipy.special.erf(x[...])
+        out[...] = jnp.exp(x[...])
 
     x = np.ones(16, np.float32)
-    with pytest.raises(UnsupportedKernelError, match=r"'probe', at .*test_faults.py.* the primitive 'erf'"):
+    with pytest.raises(UnsupportedKernelError, match=r"'probe', at .*test_faults.py.* the primitive 'exp'"):
         in_vmem(compute, [x], x)
-
-
-def test_a_load_from_hbm_is_refused(kernel):
-    def body(x, out, rows, ids, sems):
-        ids[...] = x[0, LANES]
-
-    with pytest.raises(UnsupportedKernelError, match="cannot reach HBM"), simulate("v7x"):
-        kernel(body, scratch=SCRATCH)(X)

@@ -65,8 +65,8 @@ def test_scopes_add_up_when_nested_and_not_in_sequence(kernel):
         ((16, 512), jnp.bfloat16, (slice(8, 16), slice(0, 128)), None),
         ((16, 512), jnp.bfloat16, (slice(2, 10), slice(0, 128)), "the first 16-bit HBM row is 2"),
         ((16, 512), jnp.bfloat16, (slice(0, 1), slice(0, 128)), "the end of the 16-bit HBM rows is 1"),
-        ((512,), jnp.int32, (slice(16, 17),), None),
-        ((512,), jnp.int32, (slice(8, 24),), "the offset in HBM is 8, which is not a multiple of 16"),
+        ((512,), jnp.int32, (slice(8, 9),), None),
+        ((512,), jnp.int32, (slice(4, 20),), "the offset in HBM is 4, which is not a multiple of 8"),
     ],
 )
 def test_alignment(kernel, shape, dtype, key, complaint):
@@ -111,6 +111,39 @@ def test_no_unused_operand(kernel):
     call = kernel(lambda x, unused, out: pltpu.sync_copy(x, out), dtype=jnp.float32)
     with pytest.raises(HardwareRuleError, match="unused operand: with operand 1 unread"):
         check_hardware_rules(call, spec(16), spec(16), chip="v7x")
+
+
+def test_semaphores_are_counted_with_those_of_scopes_and_pipelines(kernel):
+    def holding(count):
+        def body(x, out, semaphores):
+            blocks = pl.BlockSpec((8, 128), lambda i: (i, 0))
+            copy = pltpu.emit_pipeline(lambda *_: None, grid=(2,), in_specs=[blocks], out_specs=[blocks])
+            pl.run_scoped(lambda _: copy(x, out), pltpu.SemaphoreType.DMA((2, 3)))
+            pl.run_scoped(lambda _: None, pltpu.SemaphoreType.DMA((6,)))  # in sequence, so not added
+
+        return kernel(body, (16, 128), jnp.float32, [pltpu.SemaphoreType.DMA((count,))])
+
+    x = jnp.zeros((16, 128))
+    assert check_hardware_rules(holding(49), x, chip="v7x")[0].semaphores == 49 + 6 + 2 * 2
+    assert check_hardware_rules(holding(50), x, chip="v6e")[0].semaphores == 60  # no limit is known
+    complaint = "too many semaphores: it holds 60, .* a subcore has 59"
+    with pytest.raises(HardwareRuleError, match=complaint):
+        check_hardware_rules(holding(50), x, chip="v7x")
+    with pytest.raises(HardwareRuleError, match=complaint), simulate("v7x"):
+        holding(50)(x)
+
+
+def test_eight_words_are_aligned_on_v7x_though_a_vector_has_sixteen(kernel):
+    def body(x, out, words):
+        @pl.loop(0, 4)
+        def _(block):
+            pltpu.sync_copy(x.at[pl.ds(8 * block, 8)], words)
+            pltpu.sync_copy(words, out.at[pl.ds(24 - 8 * block, 8)])
+
+    x = jnp.arange(32)
+    with simulate("v7x"):
+        out = kernel(body, (32,), scratch=[pltpu.VMEM((8,), jnp.int32)], tiled=False)(x)
+    assert out.tolist() == x.reshape(4, 8)[::-1].ravel().tolist()
 
 
 def test_simulate_refuses_a_kernel_that_does_not_fit(kernel):

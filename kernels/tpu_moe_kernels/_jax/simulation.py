@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ import jax
 from jax._src import callback, config, dispatch, source_info_util
 from jax._src.interpreters import mlir, pxla
 from jax._src.lax.lax import empty_p
+from jax._src.lib.mlir import ir
 from jax._src.pallas.mosaic import pipeline
 from jax._src.pallas.mpmd import mpmd_map_p
 from jax._src.pallas.pallas_call import pallas_call_p
@@ -34,6 +36,27 @@ def wrap_cpu_lowering(primitive: Primitive, rule: Callable[..., Any]) -> None:
     mlir.register_lowering(
         primitive, lambda *args, **params: rule(entry.rule, *args, **params), "cpu", inline=entry.inline
     )
+
+
+def lower_for_tpu_and_discard(
+    jax_rule: Callable[..., Any], ctx: Any, operands: Sequence[Any], params: Mapping[str, Any]
+) -> None:
+    """Applies a lowering rule as for a TPU, in a module of its own, while a CPU program is being lowered."""
+    program = ctx.module_context
+    scratch = mlir.ModuleContext(
+        platforms=("tpu",),
+        backend=program.backend,
+        axis_context=program.axis_context,
+        keepalives=[],
+        channel_iterator=itertools.count(1),
+        host_callbacks=[],
+        lowering_parameters=program.lowering_parameters,
+        context=program.context,
+    )
+    with scratch.ip:
+        types = [operand.type for operand in operands]
+        stand_ins = ir.Operation.create("builtin.unrealized_conversion_cast", results=types).results
+        jax_rule(ctx.replace(module_context=scratch, platforms=None, const_lowering={}), *stand_ins, **params)
 
 
 def lower_to_host_call(ctx: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Any:

@@ -9,6 +9,7 @@ from tpu_moe_kernels.simulator.kernel import Kernel
 from tpu_moe_kernels.simulator.refs import Bitcast, Dma, Ref, Reshape, Scalar, Space, Window
 
 TILE_ROWS, TILE_COLUMNS = 8, 128
+_GRANULE_BYTES = 32  # on v7x too, though a vector there has 64: JAX's own tests copy 8 indices at a time
 
 
 class Demand(NamedTuple):
@@ -74,5 +75,4 @@ def alignment_demands(dma: Dma, kernel: Kernel) -> Iterator[Demand]:
             if width < 32:
                 yield from extents[-2].on_tiles(TILE_ROWS, f"{width}-bit HBM row")
         elif extents:
-            granule = max(kernel.hardware.dma_granule_size_bytes, 4 * kernel.hardware.num_lanes)
-            yield Demand(extents[-1].starts, 8 * granule // width, f"the offset in {ref.space.name}")
+            yield Demand(extents[-1].starts, 8 * _GRANULE_BYTES // width, f"the offset in {ref.space.name}")

@@ -25,6 +25,10 @@ class Kernel:
     _pipelines: dict[int, Any] = field(default_factory=dict)
 
     @property
+    def on_vector_subcores(self) -> bool:
+        return len(self.axes) == 2
+
+    @property
     def arguments(self) -> list[Any]:
         return inputs_of(self.body)
 

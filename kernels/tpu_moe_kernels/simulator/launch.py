@@ -32,6 +32,7 @@ class KernelRun:
     hbm_bytes_read: int
     hbm_bytes_written: int
     subcores: tuple[Instructions, ...]  # in the order of the kernel's mesh
+    gathers_in_flight: int  # the most indirect DMAs from HBM that one subcore had at once
 
     @property
     def instructions(self) -> Instructions:
@@ -66,6 +67,7 @@ def launch(
         sum(subcore.hbm_bits_read for subcore in subcores) // 8,
         sum(subcore.hbm_bits_written for subcore in subcores) // 8,
         tuple(Instructions(subcore.vector, subcore.scalar, subcore.dmas) for subcore in subcores),
+        max(subcore.most_gathers_in_flight for subcore in subcores),
     )
     return [buffer.contents() for buffer in outputs], run
 

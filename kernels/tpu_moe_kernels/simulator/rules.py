@@ -1,5 +1,6 @@
 """The hardware's rules that lowering to Mosaic does not check, tested from shapes alone."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -20,6 +21,9 @@ from tpu_moe_kernels.simulator.errors import HardwareRuleError
 from tpu_moe_kernels.simulator.kernel import Kernel, parse_kernel
 from tpu_moe_kernels.simulator.refs import Space, is_ref, parse_dma, space_of
 
+_SEMAPHORE_WORDS = {pltpu.ChipVersion("7x"): 59}
+"""The semaphores that a vector subcore has room for, on the chips for which a figure is published."""
+
 
 @dataclass(frozen=True)
 class CheckedKernel:
@@ -29,6 +33,7 @@ class CheckedKernel:
     on_sparse_core: bool
     vmem_bytes: int  # at its peak, on one subcore or TensorCore
     vmem_budget: int
+    semaphores: int  # at their peak, likewise
 
 
 def check_hardware_rules(fn: Callable[..., Any], *args: Any, chip: str | AbstractMesh) -> list[CheckedKernel]:
@@ -53,24 +58,37 @@ def _check_calls(jaxpr: Any) -> Iterator[CheckedKernel]:
 
 
 def check_sparse_core_kernel(kernel: Kernel, other_violations: Iterable[str] = ()) -> CheckedKernel:
-    """The rules on VMEM and DMAs, without which a simulation would mean nothing."""
-    tiled = kernel.tensor_core_tiling
-    vmem_bytes = _vmem_bytes(kernel.scratch, tiled) + _scoped_vmem_bytes(kernel.body, kernel.bodies, tiled)
+    """The rules on VMEM, semaphores and DMAs, without which a simulation would mean nothing."""
+    in_vmem = functools.partial(_vmem_bytes, tiled=kernel.tensor_core_tiling)
+    vmem_bytes, semaphores = (
+        size(kernel.scratch) + _scoped_peak(kernel.body, kernel.bodies, size)
+        for size in (in_vmem, _semaphores)
+    )
     violations = list(other_violations)
+    room = _SEMAPHORE_WORDS.get(pltpu.get_tpu_info().chip_version, math.inf)
+    if kernel.on_vector_subcores and semaphores > room:
+        violations.append(
+            f"too many semaphores: it holds {semaphores}, with those of its pipelines, and a subcore has "
+            f"{room}; use fewer buffers, or share a semaphore among DMAs that are awaited together"
+        )
     for *enclosing, eqn in kernel.equations():
         if eqn.primitive.name == "dma_start":
             violations += (
                 violation + location(*enclosing, eqn) for violation in _dma_violations(eqn, kernel)
             )
     return _verdict(
-        CheckedKernel(kernel.name, True, vmem_bytes, kernel.hardware.vmem_capacity_bytes), violations
+        CheckedKernel(kernel.name, True, vmem_bytes, kernel.hardware.vmem_capacity_bytes, semaphores),
+        violations,
     )
 
 
 def _check_pallas_call(eqn: JaxprEqn) -> CheckedKernel:
     body, grid = eqn.params["jaxpr"], eqn.params["grid_mapping"]
-    vmem_bytes = _vmem_bytes(body.invars[grid.slice_scratch_ops], tiled=True)
-    vmem_bytes += _scoped_vmem_bytes(body, lambda eqn: jaxprs_in_params(eqn.params), tiled=True)
+    vmem_bytes, semaphores = (
+        size(body.invars[grid.slice_scratch_ops])
+        + _scoped_peak(body, lambda e: jaxprs_in_params(e.params), size)
+        for size in (functools.partial(_vmem_bytes, tiled=True), _semaphores)
+    )
     for block in grid.block_mappings:
         aval = block.block_aval
         if aval.memory_space is None or space_of(aval) is Space.VMEM:
@@ -83,7 +101,7 @@ def _check_pallas_call(eqn: JaxprEqn) -> CheckedKernel:
     if limit > capacity:
         violations.append(f"vmem_limit_bytes is {limit:,}, and the chip has {capacity:,}")
     name = eqn.params["name"] or body.debug_info.func_name
-    return _verdict(CheckedKernel(name, False, vmem_bytes, min(limit, capacity)), violations)
+    return _verdict(CheckedKernel(name, False, vmem_bytes, min(limit, capacity), semaphores), violations)
 
 
 def _verdict(kernel: CheckedKernel, violations: list[str]) -> CheckedKernel:
@@ -116,15 +134,23 @@ def _vmem_bytes(variables: Iterable[Any], tiled: bool) -> int:
     )
 
 
-def _scoped_vmem_bytes(jaxpr: Any, bodies: Callable[[JaxprEqn], Iterable[Any]], tiled: bool) -> int:
-    """The most that the scopes inside `jaxpr` hold at one time."""
+def _semaphores(variables: Iterable[Any]) -> int:
+    return sum(
+        math.prod(v.aval.shape) for v in variables if is_ref(v) and space_of(v.aval) is Space.SEMAPHORE
+    )
+
+
+def _scoped_peak(
+    jaxpr: Any, bodies: Callable[[JaxprEqn], Iterable[Any]], size: Callable[[Iterable[Any]], int]
+) -> int:
+    """The largest `size` of what the scopes inside `jaxpr` hold at one time."""
     peak = held = 0
     for eqn in jaxpr.eqns:
         if eqn.primitive.name == "empty_ref":
-            held += _vmem_bytes(eqn.outvars, tiled)
-        inner = max((_scoped_vmem_bytes(body, bodies, tiled) for body in bodies(eqn)), default=0)
+            held += size(eqn.outvars)
+        inner = max((_scoped_peak(body, bodies, size) for body in bodies(eqn)), default=0)
         if eqn.primitive.name == "run_scoped":
-            inner += _vmem_bytes(inputs_of(eqn.params["jaxpr"])[len(eqn.invars) :], tiled)
+            inner += size(inputs_of(eqn.params["jaxpr"])[len(eqn.invars) :])
         peak = max(peak, held + inner)
     return peak
 

@@ -19,6 +19,7 @@ from tpu_moe_kernels.simulator.bits import unwritten
 from tpu_moe_kernels.simulator.chips import SPARSE_CORE_CHIPS, Chip, find_chip
 from tpu_moe_kernels.simulator.kernel import parse_kernel
 from tpu_moe_kernels.simulator.launch import KernelRun, launch
+from tpu_moe_kernels.simulator.lowering import check_lowering
 from tpu_moe_kernels.simulator.rules import check_sparse_core_kernel
 from tpu_moe_kernels.simulator.translate import translate
 
@@ -122,8 +123,8 @@ def _simulated_tpu_info() -> Any:
 def _install_hooks() -> None:
     jax_internals.wrap_calls(_Caller, _Caller.calling)
     for primitive, rule in (
-        (jax_internals.mpmd_map_p, _lower_kernel),
-        (jax_internals.pallas_call_p, _lower_to_interpreter),
+        (jax_internals.mpmd_map_p, _if_it_lowers(_lower_kernel)),
+        (jax_internals.pallas_call_p, _if_it_lowers(_lower_to_interpreter)),
         (jax_internals.empty_p, _lower_empty),
     ):
         jax_internals.wrap_cpu_lowering(primitive, functools.partial(_only_when_simulating, rule))
@@ -133,6 +134,14 @@ def _only_when_simulating(
     rule: Callable[..., Any], jax_rule: Callable[..., Any], *args: Any, **params: Any
 ) -> Any:
     return jax_rule(*args, **params) if active_chip() is None else rule(jax_rule, *args, **params)
+
+
+def _if_it_lowers(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(jax_rule: Callable[..., Any], ctx: Any, *operands: Any, **params: Any) -> Any:
+        check_lowering(emulated_device.value, jax_rule, ctx, operands, params)
+        return rule(jax_rule, ctx, *operands, **params)
+
+    return checked
 
 
 def _lower_to_interpreter(jax_rule: Callable[..., Any], ctx: Any, *operands: Any, **params: Any) -> Any:

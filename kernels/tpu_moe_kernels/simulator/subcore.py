@@ -36,11 +36,13 @@ class _Hold(NamedTuple):
 class _Semaphore:
     owed: int = 0  # bits started, or signals sent, that no wait has yet taken
     holds: list[_Hold] = field(default_factory=list)
+    gathers: int = 0  # indirect DMAs from HBM in flight
 
 
 class Subcore:
     def __init__(self, races: RaceDetector, core_memory: dict[Any, Buffer], index: int) -> None:
         self.vector = self.scalar = self.dmas = self.hbm_bits_read = self.hbm_bits_written = 0
+        self.most_gathers_in_flight = 0
         self._races, self._core_memory, self._index = races, core_memory, index
         self._semaphores: dict[tuple[Buffer, int], _Semaphore] = defaultdict(_Semaphore)
         self._loops: list[ParallelLoop] = []
@@ -175,6 +177,10 @@ class Subcore:
             semaphore.owed += bits
         semaphores[0].holds += holds
         semaphores[-1].holds.append(written)
+        if rows is not None and source.buffer.layout.space is Space.HBM:
+            semaphores[-1].gathers += 1
+            in_flight = sum(semaphore.gathers for semaphore in self._semaphores.values())
+            self.most_gathers_in_flight = max(self.most_gathers_in_flight, in_flight)
 
     def _read_by_dma(self, view: View, addresses: np.ndarray) -> list[_Hold]:
         buffer, words = view.buffer, view.words_at(addresses)
@@ -213,6 +219,7 @@ class Subcore:
             for hold in semaphore.holds:
                 hold.change(-1)
             semaphore.holds.clear()
+            semaphore.gathers = 0
 
     def signal(self, view: View, amount: int) -> None:
         self._semaphore(view).owed += amount

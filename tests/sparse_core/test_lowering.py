@@ -57,6 +57,7 @@ def test_kernels_lower_by_name_with_no_aliased_input_or_side_effect(lowering, ch
     allocations = set(re.findall(r"(%\w+) = stablehlo.custom_call @AllocateBuffer", text))
     for call in calls:
         assert "sparse_core_config" in call and "has_side_effect = true" not in call
+        assert "cost_estimate" in call
         operands = re.search(r"@tpu_custom_call\((.*?)\)", call)[1].split(", ")
         aliased = [operands[int(index)] for index in re.findall(r"operand_index = (\d+)", call)]
         assert aliased == (operands[-1:] if lowering == "core_map" else [])
@@ -115,7 +116,7 @@ def test_kernels_keep_the_hardware_rules_at_the_extremes(chip, tokens, hidden, t
 def test_tiles_are_described():
     x, rows, _ = shapes(8192, 4096, 10)
     with simulate("v7x"):
-        assert sc.describe_gather(x, "v2", 81920) == "blocks of 16 rows x 1024 columns on 32 subcores"
+        assert sc.describe_gather(x, "v2", 81920) == "blocks of 16 rows x 512 columns on 32 subcores"
         assert "by token" in sc.describe_gather_packed(x, 10)
         assert "16 tokens x 1024 columns" in sc.describe_gather_reduce(x, rows.shape, BF16, "v2")
 

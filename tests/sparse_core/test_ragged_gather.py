@@ -7,6 +7,7 @@ import pytest
 
 from tpu_moe_kernels.simulator import simulate
 from tpu_moe_kernels.tpu import sparse_core as sc
+from tpu_moe_kernels.tpu.sparse_core.tiling import Chip
 
 VERSIONS = ["v1", "v2"]
 NOT_A_ROW = 2**30  # the simulator raises if a kernel follows it
@@ -113,6 +114,21 @@ def check_gather_packed(chip, dtype, columns, valid):
 )
 def test_gather_by_token_fills_each_named_row(chip, dtype, tokens, top_k, columns, share):
     check_gather_packed(chip, dtype, columns, np.random.default_rng(0).random((tokens, top_k)) < share)
+
+
+@pytest.mark.parametrize(("chip", "dtype"), [("v6e", jnp.int32), ("v7x", jnp.int32), ("v6e", jnp.bfloat16)])
+def test_gather_by_token_goes_round_its_ring(chip, dtype):
+    """Each subcore reads more word rows in one batch than the ring holds."""
+    valid = np.random.default_rng(0).random((3600, 2)) < 0.8
+    assert check_gather_packed(chip, dtype, 128, valid).gathers_in_flight >= 4
+
+
+def test_gather_by_token_lists_the_routes_once_for_a_span_of_blocks(monkeypatch):
+    valid = np.random.default_rng(0).random((64, 4)) < 0.5
+    each_block = check_gather_packed("v7x", jnp.bfloat16, 1024, valid)
+    monkeypatch.setattr(Chip, "blocks_in_span", lambda _, blocks, *args, **kwargs: blocks)
+    once = check_gather_packed("v7x", jnp.bfloat16, 1024, valid)
+    assert each_block.hbm_bytes_read - once.hbm_bytes_read == valid.size * 4
 
 
 def test_gather_by_token_reads_each_routed_word_row_once():

@@ -3,6 +3,9 @@
 The simulator raises if a cell of the output is written twice.
 """
 
+import functools
+import itertools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -23,6 +26,16 @@ MASKS = {
 }
 
 
+def simulate_reduce(chip, version, source, out_dtype, x, rows, weights):
+    with simulate(chip) as run:
+        if source == "packed":
+            words = sc.pack_columns(jnp.asarray(x, BF16), sc.packed_width(x.shape[1]))
+            out = sc.gather_reduce_packed(words, rows, weights, x.shape[1], out_dtype, version=version)
+        else:
+            out = sc.gather_reduce(jnp.asarray(x, source), rows, weights, out_dtype, version=version)
+    return out, run
+
+
 def check_reduce(chip, version, source, out_dtype, tokens, top_k, columns, mask, source_rows=101):
     rng = np.random.default_rng(tokens)
     valid = MASKS[mask](*np.indices((tokens, top_k)), rng.random((tokens, top_k)))
@@ -36,12 +49,7 @@ def check_reduce(chip, version, source, out_dtype, tokens, top_k, columns, mask,
     weights[~valid] = np.nan
     x[np.setdiff1d(np.arange(source_rows), rows)] = np.nan
 
-    with simulate(chip) as run:
-        if source == "packed":
-            words = sc.pack_columns(jnp.asarray(x, BF16), sc.packed_width(columns))
-            out = sc.gather_reduce_packed(words, rows, weights, columns, out_dtype, version=version)
-        else:
-            out = sc.gather_reduce(jnp.asarray(x, source), rows, weights, out_dtype, version=version)
+    out, run = simulate_reduce(chip, version, source, out_dtype, x, rows, weights)
     assert [kernel.name for kernel in run.kernels] == [f"ragged_gather_reduce_{version}"]
     assert out.dtype == out_dtype
     np.testing.assert_array_equal(np.asarray(out, F32), expected.astype(out_dtype).astype(F32))
@@ -79,6 +87,31 @@ def test_reduce_rounds_the_exact_sum_once(version, chip, source, out_dtype, toke
 )
 def test_v2_streams_across_tiles(chip, source, out_dtype, tokens, top_k, mask):
     check_reduce(chip, "v2", source, out_dtype, tokens, top_k, 128, mask)
+
+
+@pytest.mark.parametrize(
+    ("chip", "version", "source", "out_dtype"),
+    [("v7x", "v2", "packed", BF16), ("v6e", "v2", F32, F32), ("v6e", "v1", BF16, BF16)],
+)
+def test_routes_are_added_in_order_and_stay_in_their_token(chip, version, source, out_dtype):
+    """Neighbouring tokens have every mix of route counts, and the longest outruns the ring."""
+    rng = np.random.default_rng(0)
+    counts = np.array(list(itertools.product([0, 1, 2, 3, 4, 5, 9, 100], repeat=2))).ravel()
+    valid = rng.permuted(np.arange(100) < counts[:, None], axis=1)
+    rows = np.where(valid, rng.integers(1, 64, valid.shape), -1).astype(np.int32)
+    weights = rng.random(valid.shape, np.float32)
+    x = rng.standard_normal((64, 256)).astype(BF16).astype(np.float32)
+    x[:, 0] = -0.0  # a sum that began at zero would lose the sign
+    x[0] = np.nan
+    rows[::5][valid[::5]] = 0
+
+    expected = np.zeros((len(rows), 256), np.float32)
+    for token in np.flatnonzero(counts):
+        terms = x[rows[token, valid[token]]] * weights[token, valid[token], None]
+        expected[token] = functools.reduce(np.add, terms)
+    out, _ = simulate_reduce(chip, version, source, out_dtype, x, rows, weights)
+    np.testing.assert_array_equal(np.asarray(out, F32), expected.astype(out_dtype).astype(F32))
+    np.testing.assert_array_equal(np.signbit(np.asarray(out, F32)), np.signbit(expected))
 
 
 @pytest.mark.parametrize("version", VERSIONS)

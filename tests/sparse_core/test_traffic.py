@@ -34,7 +34,46 @@ def test_the_layer_moves_less_than_335_mib_at_full_size():
     moved += sum(kernel.hbm_bytes_read + kernel.hbm_bytes_written for kernel in run.kernels)
     assert 270 < moved * traffic.FULL_TOKENS / case.tokens / traffic.MIB < 335
     gather, reduce = (kernel.instructions.vector / valid_rows(case) for kernel in run.kernels)
-    assert gather < 600 and reduce < 1700  # the peers: over 1500 and 3000
+    assert gather < 600 and reduce < 1200  # the peers: over 1500 and 3000
+
+
+@pytest.mark.slow
+def test_the_layers_kernels_at_full_size():
+    case = Case(tokens=traffic.FULL_TOKENS)
+    gather, reduce = (
+        count(case, "v2 in the layer") for count in (traffic.count_gather, traffic.count_gather_reduce)
+    )
+    assert gather.instructions <= 650 * valid_rows(case)
+    assert reduce.instructions <= 1600 * valid_rows(case)
+    assert gather.bytes + reduce.bytes <= 291 * traffic.MIB
+    assert max(gather.imbalance, reduce.imbalance) < 1.03
+
+
+@pytest.mark.parametrize(
+    ("counter", "contender"),
+    [
+        (traffic.count_gather, "v2 in the layer"),
+        (traffic.count_gather, "v2 alone"),
+        (traffic.count_gather_reduce, "v2 in the layer"),
+    ],
+)
+def test_v2_keeps_at_least_four_gathers_in_flight(counter, contender):
+    assert counter(Case("v6e", tokens=4096, hidden=256), contender).kernel.gathers_in_flight >= 4
+
+
+def test_a_row_is_one_dma():
+    case = Case(tokens=16, hidden=512)  # one column block
+    rows = valid_rows(case)
+    # Beside the rows: the routes and the weights, and the tile that is written.
+    assert traffic.count_gather_reduce(case, "v1 alone").kernel.instructions.dma == rows + 3
+
+
+def test_32_bit_rows_are_sent_from_where_they_arrive():
+    case = Case(tokens=128, hidden=1024, dtype="float32")
+    copying = 2 * case.hidden // 16  # a load and a store for each vector
+    assert traffic.count_gather(
+        case, "v2 in the layer"
+    ).kernel.instructions.vector < copying / 2 * valid_rows(case)
 
 
 @pytest.mark.parametrize("contender", ["v1 alone", "v2 alone"])

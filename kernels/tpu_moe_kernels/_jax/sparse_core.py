@@ -22,7 +22,10 @@ def as_words(vector: Array) -> Array:
 
 
 def pipeline(
-    body: Callable[..., None], steps: Array, source: pl.BlockSpec, targets: Sequence[pl.BlockSpec] = ()
+    body: Callable[..., None],
+    steps: Array,
+    sources: Sequence[pl.BlockSpec],
+    targets: Sequence[pl.BlockSpec] = (),
 ) -> Callable[..., None]:
     """`pltpu.emit_pipeline` along one axis, for a `body(step, *buffers)`."""
 
@@ -31,5 +34,5 @@ def pipeline(
 
     # JAX 0.12 deprecates `pl.program_id` in a pipeline, and asks for this argument.
     return pltpu.emit_pipeline(
-        numbered, grid=(steps,), in_specs=[source], out_specs=list(targets), _explicit_indices=True
+        numbered, grid=(steps,), in_specs=list(sources), out_specs=list(targets), _explicit_indices=True
     )

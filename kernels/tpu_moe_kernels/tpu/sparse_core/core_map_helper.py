@@ -46,11 +46,13 @@ def launch(
     out_shape: tuple[int, int],
     out_dtype: DTypeLike,
     scratch: Any,
+    cost: pl.CostEstimate,
 ) -> Array:
     """Runs `body(subcore, *operands, out, scratch)` on each subcore, and returns `out`.
 
     `subcore` counts across the chip. The operands and `out` are refs in HBM, and `scratch` is a pytree
-    of VMEM, SMEM and semaphores that each subcore has to itself.
+    of VMEM, SMEM and semaphores that each subcore has to itself. XLA's scheduler reads `cost` to
+    judge how much TensorCore work the call can overlap.
     """
     mesh = plsc.VectorSubcoreMesh(
         core_axis_name=_AXES[0],
@@ -83,12 +85,13 @@ def launch(
             mesh=mesh,
             scratch_types=scratch_types,
             compiler_params=parameters,
+            cost_estimate=cost,
             name=name,
         )(*operands)
 
     unwritten = lax.pcast(lax.empty(out_shape, out_dtype), tuple(varying), to="varying")
     refs = [jax.new_ref(array) for array in (*operands, unwritten)]
-    pl.core_map(mesh, scratch_shapes=scratch_types, compiler_params=parameters, name=name)(
-        lambda *private: on_subcore(*refs, *private)
-    )
+    pl.core_map(
+        mesh, scratch_shapes=scratch_types, compiler_params=parameters, cost_estimate=cost, name=name
+    )(lambda *private: on_subcore(*refs, *private))
     return jax.freeze(refs[-1])

@@ -1,10 +1,10 @@
-"""The ragged gather-reduce, as a pipeline over `pl.Indirect` blocks.
+"""The ragged gather-reduce, as a stream of indirect DMAs.
 
     out[t] = sum of weights[t, j] * x[rows[t, j]] over the j with rows[t, j] >= 0
 
-The work is a two-dimensional grid: rows of the output in tiles of tokens, by column blocks. Each subcore
+The work is a two-dimensional grid: rows of the output in tiles of tokens, by spans of columns. Each subcore
 takes a run of its cells, cut so that the runs cost the same however the routes fall. It lists the run's
-valid routes with a prefix sum. The pipeline then gathers their rows as one stream across the tiles, while
+valid routes with a prefix sum. It then gathers their rows as one stream across the tiles, while
 the subcore adds up the rows before them and an earlier tile is on its way out.
 """
 
@@ -20,11 +20,12 @@ from tpu_moe_kernels.tpu.sparse_core.routes import TILE_TOKENS
 from tpu_moe_kernels.tpu.sparse_core.subcore import Index, Ref
 from tpu_moe_kernels.tpu.sparse_core.tiling import GRANULE, Chip
 from tpu_moe_kernels.tpu.sparse_core.token_sums import (
+    PAIRED_ROUTES,
     ReducePlan,
     ReduceScratch,
     Source,
-    TokenSums,
     flat_routes,
+    reduce_tiles,
 )
 
 
@@ -33,17 +34,18 @@ def plan(
 ) -> ReducePlan:
     tokens, top_k = routes_shape
     batch = routes.tiles_in_batch(chip, pl.cdiv(tokens, TILE_TOKENS), top_k)
-    return ReducePlan.fit(chip, source, out_dtype, routes_shape, columns, stored, batch=batch, buffers=3)
+    return ReducePlan.fit(chip, source, out_dtype, routes_shape, columns, stored, batch=batch)
 
 
 def _tile_costs(plan: ReducePlan, rows: Array) -> Array:
     """Roughly in instructions."""
     vectors = plan.width // plan.chip.lanes
     counts = (routes.by_tile(rows, -1) >= 0).sum(axis=2, dtype=jnp.int32)
-    # A token's first route only stores. The later ones load and add too.
-    adding = counts * (7 * vectors + 25) + (counts - 1) * 2 * vectors
-    adding_or_clearing = jnp.where(counts > 0, adding, 2 * vectors)
-    return (adding_or_clearing + (3 * vectors + 15)).sum(axis=1) + routes.listing_cost(plan.chip, plan.top_k)
+    # A token's first route is loaded, unpacked and weighted. The later ones are added too.
+    terms = counts * (3 * vectors + 10) + jnp.maximum(counts - 1, 0) * vectors
+    is_long = counts.reshape(len(counts), -1, 2).max(axis=2) > PAIRED_ROUTES
+    pairs = jnp.where(is_long & (plan.out_dtype != jnp.float32), 11 * vectors + 150, 4 * vectors + 50)
+    return plan.span * (terms.sum(axis=1) + pairs.sum(axis=1)) + routes.listing_cost(plan.chip, plan.top_k)
 
 
 def run(plan: ReducePlan, x: Array, rows: Array, weights: Array) -> Array:
@@ -56,24 +58,21 @@ def run(plan: ReducePlan, x: Array, rows: Array, weights: Array) -> Array:
         first_cell, end_cell = sub.load_range(shares, subcore, share, chip.lanes)
 
         @routes.for_each_batch(first_cell, end_cell, plan.tiles, plan.batch)
-        def _(block: Index, first_tile: Index, end_tile: Index) -> None:
-            sums = TokenSums(plan, scratch, out, block, first_tile, end_tile - first_tile)
-            count = sums.load(rows, weights)
-            scratch.reader.stream(
-                sub.word_rows(x), scratch.routes.rows, plan.source.rows, block, count, sums.add
-            )
-            sums.finish()
+        def _(span: Index, first_tile: Index, end_tile: Index) -> None:
+            refs = x, rows, weights, out
+            reduce_tiles(plan, scratch, refs, span, first_tile, end_tile - first_tile, indirect=True)
 
     return launch(
         body,
         (
             x,
             *flat_routes(rows, weights),
-            routes.even_shares(_tile_costs(plan, rows), plan.blocks, chip.subcores),
+            routes.even_shares(_tile_costs(plan, rows), plan.spans, chip.subcores),
         ),
         name="ragged_gather_reduce_v2",
         chip=chip,
         out_shape=plan.out_shape,
         out_dtype=plan.out_dtype,
         scratch=(ReduceScratch.of(plan), pltpu.VMEM((GRANULE,), jnp.int32)),
+        cost=plan.cost,
     )

@@ -21,10 +21,9 @@ from jax.experimental.pallas import tpu_sc as plsc
 from tpu_moe_kernels.tpu.sparse_core import subcore as sub
 from tpu_moe_kernels.tpu.sparse_core.block_write import BlockWrite
 from tpu_moe_kernels.tpu.sparse_core.core_map_helper import launch
-from tpu_moe_kernels.tpu.sparse_core.routes import RowReader
 from tpu_moe_kernels.tpu.sparse_core.subcore import Index, Ref
 from tpu_moe_kernels.tpu.sparse_core.tiling import GRANULE, Chip
-from tpu_moe_kernels.tpu.sparse_core.words import TILE_ROWS, per_word, stored_rows
+from tpu_moe_kernels.tpu.sparse_core.words import per_word, stored_rows
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class GatherPlan:
         cls, chip: Chip, dtype: jnp.dtype, rows: int, columns: int, buffers: int, other_bytes: int
     ) -> "GatherPlan":
         """The plan for a kernel that holds `buffers` cells at once, each as read and as written."""
-        written = 0 if per_word(dtype) == 1 else max(chip.lanes // per_word(dtype), TILE_ROWS)
+        written = 0 if per_word(dtype) == 1 else chip.lanes // per_word(dtype)
         width = chip.block_width(
             columns,
             row_blocks=pl.cdiv(rows, chip.lanes),
@@ -56,6 +55,12 @@ class GatherPlan:
     @property
     def out_shape(self) -> tuple[int, int]:
         return stored_rows(self.rows, self.dtype), self.columns
+
+    @property
+    def cost(self) -> pl.CostEstimate:
+        """With every row in the range. Each is read as a word row, and written as its share of one."""
+        read = 4 * self.rows * self.columns
+        return pl.CostEstimate(flops=0, transcendentals=0, bytes_accessed=read + read // per_word(self.dtype))
 
     def locate(self, cell: Index) -> tuple[Index, Index]:
         """The chunk and the column block of a cell."""
@@ -92,7 +97,7 @@ class CellMover(NamedTuple):
     """Gathers one cell at a time, and touches no row outside the range."""
 
     indices: Ref
-    reader: RowReader
+    gathered: Ref
     interleaved: Ref | None  # 32-bit rows are written as they were read
     semaphore: Ref
 
@@ -101,7 +106,7 @@ class CellMover(NamedTuple):
         lanes, fields = plan.chip.lanes, per_word(plan.dtype)
         return cls(
             pltpu.VMEM((GRANULE,), jnp.int32),
-            RowReader.scratch(lanes, plan.width, plan.dtype if fields == 1 else jnp.dtype(jnp.int32)),
+            pltpu.VMEM((lanes, plan.width), plan.dtype if fields == 1 else jnp.int32),
             None if fields == 1 else pltpu.VMEM((lanes // fields, plan.width), jnp.int32),
             pltpu.SemaphoreType.DMA,
         )
@@ -118,10 +123,18 @@ class CellMover(NamedTuple):
 
         pltpu.sync_copy(indices.at[sub.aligned(sub.divide(first_row, GRANULE), GRANULE)], self.indices)
         offset = first_row & (GRANULE - 1)
-        self.reader.start(x, self.indices, fields, block, offset + first, offset + last)
-        self.reader.wait(x, last - first)
+        columns = sub.aligned(block, plan.width)
 
-        ready = self.reader.buffer
+        @pl.loop(first, last)
+        def _(lane: Index) -> None:
+            row = sub.divide(sub.splat(self.indices, offset + lane, lanes)[0], fields)
+            pltpu.make_async_copy(
+                x.at[row, columns], self.gathered.at[lane, : plan.width], self.semaphore
+            ).start()
+
+        sub.wait_for(last - first, x.at[0, : plan.width], self.gathered.at[0, : plan.width], self.semaphore)
+
+        ready = self.gathered
         if self.interleaved is not None:
             interleave(ready, self.indices[pl.ds(pl.multiple_of(offset, lanes), lanes)], self.interleaved)
             ready = self.interleaved
@@ -157,4 +170,5 @@ def run(plan: GatherPlan, x: Array, indices: Array, bounds: Array) -> Array:
         out_shape=plan.out_shape,
         out_dtype=x.dtype,
         scratch=CellMover.scratch(plan),
+        cost=plan.cost,
     )

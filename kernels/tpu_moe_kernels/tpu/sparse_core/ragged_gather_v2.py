@@ -3,10 +3,12 @@
     out[i] = x[indices[i]]    for start <= i < end
 
 The grid of row chunks and column blocks is v1's. Each subcore takes an equal run of the cells that lie
-wholly in the range. While it moves one cell's bits into place, the pipeline gathers the next with one
-indirect DMA and writes the last. The cells at the range's two ends go through v1's code, so no row
-outside the range is read.
+wholly in the range, four to a step. While it moves one step's bits into place, the pipeline gathers the
+next step's cells, each with one indirect DMA, and writes the last step's. The cells at the range's two
+ends go through v1's code, so no row outside the range is read.
 """
+
+import functools
 
 import jax.numpy as jnp
 from jax import Array
@@ -18,7 +20,7 @@ from tpu_moe_kernels.tpu.sparse_core import subcore as sub
 from tpu_moe_kernels.tpu.sparse_core.core_map_helper import launch
 from tpu_moe_kernels.tpu.sparse_core.ragged_gather_v1 import CellMover, GatherPlan, interleave
 from tpu_moe_kernels.tpu.sparse_core.subcore import Index, Ref
-from tpu_moe_kernels.tpu.sparse_core.tiling import GRANULE, Chip
+from tpu_moe_kernels.tpu.sparse_core.tiling import GATHERS_IN_FLIGHT, GRANULE, Chip
 from tpu_moe_kernels.tpu.sparse_core.words import per_word
 
 _BATCH_ROWS = 1024  # the rows whose indices a subcore loads at once
@@ -26,48 +28,60 @@ _INDEX_WORDS = _BATCH_ROWS + 2 * GRANULE  # a batch may start and end inside a g
 
 
 def plan(chip: Chip, dtype: jnp.dtype, rows: int, columns: int) -> GatherPlan:
-    return GatherPlan.fit(chip, dtype, rows, columns, buffers=3, other_bytes=4 * _INDEX_WORDS)
+    buffers = 2 * GATHERS_IN_FLIGHT + 1  # two steps of the pipeline, and a cell for v1's code
+    return GatherPlan.fit(chip, dtype, rows, columns, buffers=buffers, other_bytes=4 * _INDEX_WORDS)
 
 
 def _stream(
-    plan: GatherPlan, refs: tuple[Ref, Ref, Ref], first_cell: Index, cells: Index, loaded: Ref, semaphore: Ref
+    plan: GatherPlan, refs: tuple[Ref, Ref, Ref], first_cell: Index, steps: Index, loaded: Ref, semaphore: Ref
 ) -> None:
-    """Gathers a run of whole cells, whose indices fit in `loaded`."""
+    """Gathers `steps` steps of whole cells, whose indices fit in `loaded`."""
     x, indices, out = refs
     lanes, fields = plan.chip.lanes, per_word(plan.dtype)
     first_granule = sub.divide(plan.locate(first_cell)[0] * lanes, GRANULE)
-    end_granule = sub.divide_up(sub.divide_up(first_cell + cells, plan.blocks) * lanes, GRANULE)
+    end_cell = first_cell + steps * GATHERS_IN_FLIGHT
+    end_granule = sub.divide_up(sub.divide_up(end_cell, plan.blocks) * lanes, GRANULE)
     sub.load_blocks(indices, loaded, first_granule, end_granule - first_granule, GRANULE, semaphore)
 
-    def place(step: Index) -> tuple[Index, Index]:
-        return plan.locate(first_cell + step)
+    # Each cell of a step is an operand of the pipeline, since JAX gives a `pl.Indirect` only two buffers.
+    operands = range(GATHERS_IN_FLIGHT)
 
-    def indices_of(step: Index) -> Array:
-        return loaded[pl.ds(pl.multiple_of(place(step)[0] * lanes - first_granule * GRANULE, lanes), lanes)]
+    def place(operand: int, step: Index) -> tuple[Index, Index]:
+        return plan.locate(first_cell + step * GATHERS_IN_FLIGHT + operand)
 
-    gathered = pl.BlockSpec(
-        (pl.Indirect(lanes), plan.width), lambda step: (sub.divide(indices_of(step), fields), place(step)[1])
-    )
+    def indices_of(chunk: Index) -> Array:
+        return loaded[pl.ds(pl.multiple_of(chunk * lanes - first_granule * GRANULE, lanes), lanes)]
+
+    def source(operand: int, step: Index) -> tuple[Array, Index]:
+        chunk, block = place(operand, step)
+        return sub.divide(indices_of(chunk), fields), block
+
+    gathered = [
+        pl.BlockSpec((pl.Indirect(lanes), plan.width), functools.partial(source, i)) for i in operands
+    ]
     if fields == 1:
-        # Nothing to move: write straight from the buffer that the rows arrived in.
-        def write(step: Index, rows: Ref) -> None:
-            pltpu.sync_copy(rows, out.at[tuple(map(sub.aligned, place(step), rows.shape))])
+        # Nothing to move: write straight from the buffers that the rows arrived in.
+        def write(step: Index, *cells: Ref) -> None:
+            targets = [out.at[tuple(map(sub.aligned, place(i, step), cells[i].shape))] for i in operands]
+            pltpu.sync_copy(list(cells), targets)
 
-        pipeline(write, cells, gathered)(x)
+        pipeline(write, steps, gathered)(*[x for _ in operands])
         return
+
+    def move_bits(step: Index, *buffers: Ref) -> None:
+        for i in operands:
+            interleave(buffers[i], indices_of(place(i, step)[0]), buffers[GATHERS_IN_FLIGHT + i])
 
     height = lanes // fields
     whole_chunks = out.at[: out.shape[0] // height * height] if out.shape[0] % height else out
-    written = pl.BlockSpec((height, plan.width), place)
-    pipeline(lambda step, rows, words: interleave(rows, indices_of(step), words), cells, gathered, [written])(
-        x, whole_chunks
-    )
+    written = [pl.BlockSpec((height, plan.width), functools.partial(place, i)) for i in operands]
+    pipeline(move_bits, steps, gathered, written)(*[ref for ref in (x, whole_chunks) for _ in operands])
 
 
 def run(plan: GatherPlan, x: Array, indices: Array, bounds: Array) -> Array:
     """`bounds` is a granule that begins with `start` and `end`; an empty range is (0, 0)."""
     chip, blocks = plan.chip, plan.blocks
-    batch = _BATCH_ROWS // chip.lanes * blocks
+    batch = _BATCH_ROWS // chip.lanes * blocks // GATHERS_IN_FLIGHT  # steps
 
     def body(
         subcore: Index, x: Ref, indices: Ref, bounds: Ref, out: Ref, scratch: tuple[CellMover, Ref]
@@ -76,12 +90,14 @@ def run(plan: GatherPlan, x: Array, indices: Array, bounds: Array) -> Array:
         refs = sub.word_rows(x), indices, sub.word_rows(out)
         start, end = sub.load_range(bounds, 0, mover.indices, chip.lanes)
         first_whole = sub.divide_up(start, chip.lanes) * blocks
-        end_whole = sub.greatest(sub.divide(end, chip.lanes) * blocks, first_whole)
+        whole_cells = sub.greatest(sub.divide(end, chip.lanes) * blocks - first_whole, 0)
+        steps = sub.divide(whole_cells, GATHERS_IN_FLIGHT)
+        end_whole = first_whole + steps * GATHERS_IN_FLIGHT
 
-        # The first subcores take one more whole cell each, and the last ones the cells at the ends.
-        share = sub.divide(end_whole - first_whole, chip.subcores)
-        spare = end_whole - first_whole - share * chip.subcores
-        first = first_whole + subcore * share + sub.least(subcore, spare)
+        # The first subcores take one more step each, and the last ones the cells at the ends.
+        share = sub.divide(steps, chip.subcores)
+        spare = steps - share * chip.subcores
+        first_step = subcore * share + sub.least(subcore, spare)
         count = share + jnp.where(subcore < spare, 1, 0)
 
         if plan.rows >= chip.lanes:
@@ -89,7 +105,8 @@ def run(plan: GatherPlan, x: Array, indices: Array, bounds: Array) -> Array:
             @pl.loop(0, sub.divide_up(count, batch))
             def _(number: Index) -> None:
                 done = number * batch
-                _stream(plan, refs, first + done, sub.least(count - done, batch), loaded, mover.semaphore)
+                first = first_whole + (first_step + done) * GATHERS_IN_FLIGHT
+                _stream(plan, refs, first, sub.least(count - done, batch), loaded, mover.semaphore)
 
         first_cell = sub.divide(start, chip.lanes) * blocks
         head = first_whole - first_cell
@@ -109,4 +126,5 @@ def run(plan: GatherPlan, x: Array, indices: Array, bounds: Array) -> Array:
         out_shape=plan.out_shape,
         out_dtype=x.dtype,
         scratch=(CellMover.scratch(plan), pltpu.VMEM((_INDEX_WORDS,), jnp.int32)),
+        cost=plan.cost,
     )

@@ -49,6 +49,11 @@ def splat(ref: Ref, index: Index, lanes: int) -> Array:
     return plsc.load_gather(ref, [jnp.full((lanes,), index, jnp.int32)])
 
 
+def scalar_at(ref: Ref, index: Index, lanes: int) -> Index:
+    """`ref[index]`, an instruction sooner than by `splat`, if `ref` has a vector to spare at its end."""
+    return ref[pl.ds(index, lanes)][0]
+
+
 def word_rows(ref: Ref) -> Ref:
     """A matrix in HBM as its 32-bit words. Row r of a narrow type is field r % p of word row r // p."""
     return ref if per_word(ref.dtype) == 1 else ref.bitcast(jnp.int32)
@@ -62,34 +67,31 @@ def for_each_vector(words: int, lanes: int, fields: int = 1) -> Callable[[Callab
     """
 
     def run(body: Callable[..., None]) -> None:
-        @plsc.parallel_loop(0, words, TILE_COLUMNS)
-        def _(first_word: Index) -> None:
-            first_column = first_word * fields
-            for lane in range(0, TILE_COLUMNS, lanes):
-                in_words = pl.ds(first_word + lane, lanes)
-                in_columns = [
-                    pl.ds(first_column + (field * TILE_COLUMNS + lane), lanes) if fields > 1 else in_words
-                    for field in range(fields)
-                ]
-                body(in_words, *in_columns)
+        @plsc.parallel_loop(0, words, lanes, unroll=2)
+        def _(word: Index) -> None:
+            if fields == 1:
+                columns = [word]
+            else:
+                # Each whole tile before this word is `fields` tiles of the unpacked row.
+                before = word & -TILE_COLUMNS
+                first = word + (before if fields == 2 else before * (fields - 1))
+                columns = [first, *(first + field * TILE_COLUMNS for field in range(1, fields))]
+            body(*(pl.ds(start, lanes) for start in (word, *columns)))
 
     return run
 
 
-def start_row(
-    source: tuple[Ref, Index, Index], target: tuple[Ref, Index, Index], pieces: Index, semaphore: Ref
-) -> None:
-    """Starts to copy `pieces` times 128 words between two places, each (ref, row, first piece).
-
-    Each piece is a DMA of its own, because a row of a bitcast ref is contiguous only within a tile.
-    """
-
-    @pl.loop(0, pieces)
-    def _(piece: Index) -> None:
-        read, written = (
-            ref.at[row, aligned(first + piece, TILE_COLUMNS)] for ref, row, first in (source, target)
-        )
-        pltpu.make_async_copy(read, written, semaphore).start()
+def switch(index: Index, cases: int, branch: Callable[[int], None], first: int = 0) -> None:
+    """Runs `branch(index)` with `index`, which is below `cases`, as a Python int. It bisects."""
+    if cases - first == 1:
+        branch(first)
+        return
+    middle = (first + cases) // 2
+    lax.cond(
+        index < middle,
+        lambda: switch(index, middle, branch, first),
+        lambda: switch(index, cases, branch, middle),
+    )
 
 
 def wait_for(count: Index, source: Ref, target: Ref, semaphore: Ref) -> None:
@@ -98,11 +100,6 @@ def wait_for(count: Index, source: Ref, target: Ref, semaphore: Ref) -> None:
     @pl.loop(0, count)
     def _(_: Index) -> None:
         pltpu.make_async_copy(source, target, semaphore).wait()
-
-
-def wait_for_pieces(count: Index, source: Ref, target: Ref, semaphore: Ref) -> None:
-    """Waits for `count` of the pieces that `start_row` started."""
-    wait_for(count, source.at[0, :TILE_COLUMNS], target.at[0, :TILE_COLUMNS], semaphore)
 
 
 def load_blocks(source: Ref, target: Ref, first: Index, count: Index, size: int, semaphore: Ref) -> None:

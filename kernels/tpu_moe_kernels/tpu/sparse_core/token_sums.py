@@ -1,10 +1,14 @@
-"""The arithmetic of both gather-reduce kernels: float32 sums for a tile of tokens, written out once.
+"""The arithmetic of both gather-reduce kernels: a token's rows, added in registers in float32.
 
-Routes arrive in token order. A token's first route overwrites its sum and the others add to it, so only
-a token with no route is cleared. When the routes pass the end of a tile, the tile is rounded and sent.
+Two neighbouring tokens share each word of a bfloat16 output. So a pair with few routes, as most are on
+an expert shard, is summed, rounded and stored in one pass over the columns. Any other token is summed up
+to four rows a pass, in float32 in VMEM. There is a loop for each number of rows, so none has a branch or
+a mask, and no token's arithmetic touches another's values. Routes are always added in order.
 """
 
 import enum
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,12 +23,15 @@ from tpu_moe_kernels.interface.sizes import round_up
 from tpu_moe_kernels.tpu.sparse_core import routes
 from tpu_moe_kernels.tpu.sparse_core import subcore as sub
 from tpu_moe_kernels.tpu.sparse_core.block_write import BlockWrite
-from tpu_moe_kernels.tpu.sparse_core.routes import TILE_TOKENS, RouteList, RowReader
+from tpu_moe_kernels.tpu.sparse_core.routes import TILE_TOKENS, RouteList
+from tpu_moe_kernels.tpu.sparse_core.row_stream import SLOTS, RowRing, RowStream
 from tpu_moe_kernels.tpu.sparse_core.subcore import Index, Ref
 from tpu_moe_kernels.tpu.sparse_core.tiling import Chip
-from tpu_moe_kernels.tpu.sparse_core.words import TILE_COLUMNS, stored_rows
+from tpu_moe_kernels.tpu.sparse_core.words import TILE_COLUMNS, per_word, stored_rows
 
 _UPPER_HALF = -(1 << 16)
+PAIRED_ROUTES = 2  # the most that each token may have, for a pair to take one pass
+PASS_ROWS = 4  # the most rows that one pass adds
 
 
 class Source(enum.Enum):
@@ -60,16 +67,16 @@ class ReducePlan:
         stored_columns: int,
         *,
         batch: int,
-        buffers: int,
     ) -> "ReducePlan":
-        """The plan for a kernel that holds `buffers` vectors of rows at once."""
         tokens, top_k = routes_shape
-        sum_bytes = TILE_TOKENS * (4 + out_dtype.itemsize)  # one tile being summed, and one being written
+        ring_bytes = SLOTS * chip.lanes * 4 // source.columns
+        # One tile is being summed and one written. A bfloat16 output also has a pair's unrounded sums.
+        sum_bytes = 2 * TILE_TOKENS * out_dtype.itemsize + (0 if out_dtype == jnp.float32 else 2 * 4)
         width = chip.block_width(
             stored_columns,
             row_blocks=pl.cdiv(tokens, TILE_TOKENS),
-            column_bytes=buffers * chip.lanes * 4 // source.columns + sum_bytes,
-            other_bytes=3 * 4 * batch * TILE_TOKENS * top_k,
+            column_bytes=ring_bytes + sum_bytes,
+            other_bytes=4 * 4 * batch * TILE_TOKENS * top_k,
             unit=TILE_COLUMNS * source.columns,
         )
         return cls(chip, source, out_dtype, tokens, top_k, columns, batch, width)
@@ -83,8 +90,24 @@ class ReducePlan:
         return pl.cdiv(self.columns, self.width)
 
     @property
+    def span(self) -> int:
+        """The column blocks for each listing of the routes."""
+        return self.chip.blocks_in_span(self.blocks, self.width, row_blocks=self.tiles)
+
+    @property
+    def spans(self) -> int:
+        return self.blocks // self.span
+
+    @property
     def out_shape(self) -> tuple[int, int]:
         return stored_rows(self.tokens, self.out_dtype), round_up(self.columns, TILE_COLUMNS)
+
+    @property
+    def cost(self) -> pl.CostEstimate:
+        """With every route valid."""
+        terms = self.tokens * self.top_k * self.columns
+        moved = terms * 4 // self.source.columns + self.tokens * self.columns * self.out_dtype.itemsize
+        return pl.CostEstimate(flops=2 * terms, transcendentals=0, bytes_accessed=moved)
 
     def __str__(self) -> str:
         return (
@@ -96,10 +119,9 @@ class ReducePlan:
 class ReduceScratch(NamedTuple):
     routes: RouteList
     weights: Ref  # by route number
-    reader: RowReader
-    sums: Ref  # float32 [slots, TILE_TOKENS, width]. A float32 output is written from two slots in turn
-    rounded: Ref | None  # a tile of a bfloat16 output, as word rows
-    newest: Ref  # the last token whose sum has begun
+    ring: RowRing
+    tiles: Ref  # two tiles of the output, as word rows
+    unrounded: Ref | None  # for a bfloat16 output, the float32 sums of a pair that takes several passes
     written: Ref  # semaphore
 
     @classmethod
@@ -107,126 +129,182 @@ class ReduceScratch(NamedTuple):
         capacity = plan.batch * TILE_TOKENS * plan.top_k
         rounds = plan.out_dtype != jnp.float32
         word = jnp.dtype(jnp.float32 if plan.source is Source.FLOAT32 else jnp.int32)
+        tile_rows = TILE_TOKENS // per_word(plan.out_dtype)
         return cls(
             routes=RouteList.scratch(capacity),
             weights=pltpu.VMEM((capacity,), jnp.float32),
-            reader=RowReader.scratch(plan.chip.lanes, plan.width // plan.source.columns, word),
-            sums=pltpu.VMEM((1 if rounds else 2, TILE_TOKENS, plan.width), jnp.float32),
-            rounded=pltpu.VMEM((TILE_TOKENS // 2, plan.width), jnp.int32) if rounds else None,
-            newest=pltpu.SMEM((1,), jnp.int32),
+            ring=RowRing.scratch(plan.chip.lanes, plan.width // plan.source.columns, word),
+            tiles=pltpu.VMEM((2 * tile_rows, plan.width), jnp.int32 if rounds else jnp.float32),
+            unrounded=pltpu.VMEM((2, plan.width), jnp.float32) if rounds else None,
             written=pltpu.SemaphoreType.DMA,
         )
 
 
-@dataclass(frozen=True)
-class TokenSums:
-    """One column block of a run of tiles: `load`, then `add` each route in order, then `finish`.
+def reduce_tiles(
+    plan: ReducePlan,
+    scratch: ReduceScratch,
+    refs: tuple[Ref, Ref, Ref, Ref],
+    span: Index,
+    first_tile: Index,
+    tiles: Index,
+    *,
+    indirect: bool,
+) -> None:
+    """Sums and writes a span of column blocks of a run of tiles. `refs` are x, rows, weights and out."""
+    x, rows, weights, out = refs
+    count = scratch.routes.load(rows, first_tile, tiles, plan.top_k, plan.chip.lanes)
+    sub.load_blocks(weights, scratch.weights, first_tile, tiles, TILE_TOKENS * plan.top_k, scratch.written)
+    tile_rows = scratch.tiles.shape[0] // 2
 
-    Tokens and tiles are counted from the start of the run.
-    """
+    @pl.loop(span * plan.span, (span + 1) * plan.span)
+    def _(block: Index) -> None:
+        stream = RowStream(
+            scratch.ring, sub.word_rows(x), scratch.routes.rows, plan.source.rows, block, count, indirect
+        )
+        stream.begin()
+
+        def write(tile: Index) -> BlockWrite:
+            buffer = scratch.tiles.at[sub.aligned(tile & 1, tile_rows)]
+            return BlockWrite(buffer, sub.word_rows(out), (first_tile + tile, block), scratch.written)
+
+        @pl.loop(0, tiles)
+        def _(tile: Index) -> None:
+            pl.loop(tile * tile_rows, (tile + 1) * tile_rows)(_TokenSums(plan, scratch, stream).fill)
+            pl.when(tile > 0)(lambda: write(tile - 1).wait())
+            write(tile).start()
+
+        write(tiles - 1).wait()
+
+
+_Term = Callable[[slice], list[Array]]
+"""A route's weighted values at a vector of words: a float32 vector for each column that a word holds."""
+
+
+@dataclass(frozen=True)
+class _TokenSums:
+    """Tokens and word rows of the output are counted from the start of the listed routes."""
 
     plan: ReducePlan
     scratch: ReduceScratch
-    out: Ref
-    block: Index
-    first_tile: Index
-    tiles: Index
+    stream: RowStream
 
-    def load(self, rows: Ref, weights: Ref) -> Index:
-        """Lists the valid routes, and counts them."""
-        scratch, top_k = self.scratch, self.plan.top_k
-        scratch.newest[0] = jnp.int32(-1)
-        sub.load_blocks(
-            weights, scratch.weights, self.first_tile, self.tiles, TILE_TOKENS * top_k, scratch.written
-        )
-        return scratch.routes.load(rows, self.first_tile, self.tiles, top_k, self.plan.chip.lanes)
+    def fill(self, word_row: Index) -> None:
+        """Computes the next word row of the output: a float32 token, or a pair of bfloat16 ones."""
+        tiles = self.scratch.tiles
+        row = word_row & (tiles.shape[0] - 1)
+        if self.scratch.unrounded is None:
+            self._sum_token(word_row, tiles, row)
+            return
 
-    def add(self, entry: Index, gathered: Ref, row: Index) -> None:
-        """Adds a listed route, whose words are `gathered[row]`."""
-        plan, scratch, lanes = self.plan, self.scratch, self.plan.chip.lanes
-        number = sub.splat(scratch.routes.numbers, entry, lanes)
-        weight = plsc.load_gather(scratch.weights, [number])
-        token = sub.divide(number, plan.top_k)[0]
-        if plan.source is Source.BFLOAT16:
+        first, middle, end = self._bounds(2 * word_row, tokens=2)
+        even, odd = middle - first, end - middle
+
+        def in_one_pass() -> None:
+            def with_even(evens: int) -> None:
+                sub.switch(odd, PAIRED_ROUTES + 1, functools.partial(self._sum_pair, row, first, evens))
+
+            self.stream.wait(first, end)
+            sub.switch(even, PAIRED_ROUTES + 1, with_even)
+            self.stream.release(first, end)
+
+        is_short = (even <= PAIRED_ROUTES) & (odd <= PAIRED_ROUTES)
+        lax.cond(is_short, in_one_pass, lambda: self._sum_long_pair(row, 2 * word_row))
+
+    def _bounds(self, token: Index, tokens: int) -> list[Index]:
+        """The entries at which the routes of each of `tokens` tokens start, and where the last one's end."""
+        numbers = token + sub.least(jnp.arange(self.plan.chip.lanes, dtype=jnp.int32), tokens)
+        bounds = plsc.load_gather(self.scratch.routes.ranks, [numbers * self.plan.top_k])
+        return [bounds[lane] for lane in range(tokens + 1)]
+
+    def _term(self, entry: Index) -> _Term:
+        source, scratch, lanes = self.plan.source, self.scratch, self.plan.chip.lanes
+        row = self.stream.row_of(entry)
+        weight = plsc.load_gather(scratch.weights, [sub.splat(scratch.routes.numbers, entry, lanes)])
+        if source is Source.BFLOAT16:
             to_upper_half = (~sub.splat(scratch.routes.rows, entry, lanes) & 1) << 4
 
-        def values(words: Array) -> list[Array]:
-            if plan.source is Source.FLOAT32:
-                return [words]
+        def weighted(in_words: slice) -> list[Array]:
+            words = scratch.ring.rows[row, in_words]
+            if source is Source.FLOAT32:
+                return [words * weight]
             # A bfloat16 is the upper half of the float32 of the same value.
-            if plan.source is Source.BFLOAT16:
+            if source is Source.BFLOAT16:
                 halves = [(words << to_upper_half) & _UPPER_HALF]
             else:
                 halves = [words << 16, words & _UPPER_HALF]
-            return [lax.bitcast_convert_type(half, jnp.float32) for half in halves]
+            return [lax.bitcast_convert_type(half, jnp.float32) * weight for half in halves]
 
-        def accumulate(is_first: bool) -> None:
-            place = self._place(token)
+        return weighted
 
-            @sub.for_each_vector(gathered.shape[1], lanes, plan.source.columns)
-            def _(in_words: slice, *in_columns: slice) -> None:
-                for value, columns in zip(values(gathered[row, in_words]), in_columns, strict=True):
-                    if is_first:
-                        scratch.sums[(*place, columns)] = value * weight
-                    else:
-                        scratch.sums[(*place, columns)] += value * weight
+    def _for_each_vector(self, body: Callable[..., None]) -> None:
+        words = self.scratch.ring.rows.shape[1]
+        sub.for_each_vector(words, self.plan.chip.lanes, self.plan.source.columns)(body)
 
-        is_new = token != scratch.newest[0]
-        self._advance(token)
-        pl.when(is_new)(lambda: accumulate(is_first=True))
-        pl.when(~is_new)(lambda: accumulate(is_first=False))
+    def _sum_pair(self, row: Index, first: Index, evens: int, odds: int) -> None:
+        """Sums and rounds two tokens that have `evens` and `odds` routes, from entry `first`."""
+        terms = [self._term(first + route) for route in range(evens + odds)]
+        zeros = self._zeros()
 
-    def finish(self) -> None:
-        self._advance(self.tiles * TILE_TOKENS)
-        self._write(self.tiles - 1).wait()
+        @self._for_each_vector
+        def _(in_words: slice, *in_columns: slice) -> None:
+            values = [term(in_words) for term in terms]
+            sums = _added(values[:evens] or [zeros]), _added(values[evens:] or [zeros])
+            for columns, even, odd in zip(in_columns, *sums, strict=True):
+                self.scratch.tiles[row, columns] = _rounded(even, odd)
 
-    def _slot(self, tile: Index) -> Index:
-        return tile & 1 if self.scratch.rounded is None else 0
+    def _sum_long_pair(self, row: Index, first_token: Index) -> None:
+        unrounded, width = self.scratch.unrounded, self.plan.width
 
-    def _place(self, token: Index) -> tuple[Index, Index]:
-        return self._slot(sub.divide(token, TILE_TOKENS)), token & (TILE_TOKENS - 1)
-
-    def _advance(self, target: Index) -> None:
-        """Clears the tokens that were skipped on the way to `target`, and sends the tiles before its own."""
-        lanes = self.plan.chip.lanes
-
-        @pl.loop(self.scratch.newest[0] + 1, target + 1)
+        @pl.loop(0, 2)
         def _(token: Index) -> None:
-            place = self._place(token)
-            pl.when((place[1] == 0) & (token > 0))(lambda: self._send(sub.divide(token, TILE_TOKENS) - 1))
+            self._sum_token(first_token + token, unrounded, token)
 
-            @pl.when(token < target)
-            def _() -> None:
-                zeros = jnp.zeros((lanes,), jnp.float32)
+        @sub.for_each_vector(width, self.plan.chip.lanes)
+        def _(_: slice, columns: slice) -> None:
+            self.scratch.tiles[row, columns] = _rounded(unrounded[0, columns], unrounded[1, columns])
 
-                @sub.for_each_vector(self.plan.width, lanes)
-                def _(_: slice, columns: slice) -> None:
-                    self.scratch.sums[(*place, columns)] = zeros
+    def _sum_token(self, token: Index, sums: Ref, row: Index) -> None:
+        """Leaves a token's sum in `sums[row]`. The first pass takes the rows that make the others full."""
+        first, end = self._bounds(token, tokens=1)
+        later_passes = sub.divide(sub.greatest(end - first - 1, 0), PASS_ROWS)
+        first_pass_end = end - later_passes * PASS_ROWS
 
-        self.scratch.newest[0] = target
+        @pl.loop(0, later_passes + 1)
+        def _(number: Index) -> None:
+            pass_end = first_pass_end + number * PASS_ROWS
+            pass_first = sub.greatest(pass_end - PASS_ROWS, first)
+            add = functools.partial(self._add_rows, sums, row, pass_first)
+            self.stream.wait(pass_first, pass_end)
+            lax.cond(
+                number == 0,
+                lambda: sub.switch(pass_end - pass_first, PASS_ROWS + 1, add),
+                lambda: add(PASS_ROWS, to_earlier=True),
+            )
+            self.stream.release(pass_first, pass_end)
 
-    def _write(self, tile: Index) -> BlockWrite:
-        scratch = self.scratch
-        buffer = scratch.sums.at[self._slot(tile)] if scratch.rounded is None else scratch.rounded
-        return BlockWrite(
-            buffer, sub.word_rows(self.out), (self.first_tile + tile, self.block), scratch.written
-        )
+    def _add_rows(self, sums: Ref, row: Index, first: Index, count: int, to_earlier: bool = False) -> None:
+        terms = [self._term(first + route) for route in range(count)]
+        zeros = self._zeros()
 
-    def _send(self, tile: Index) -> None:
-        sums, rounded, lanes = self.scratch.sums, self.scratch.rounded, self.plan.chip.lanes
-        pl.when(tile > 0)(lambda: self._write(tile - 1).wait())
-        if rounded is not None:
+        @self._for_each_vector
+        def _(in_words: slice, *in_columns: slice) -> None:
+            values = [[sums[row, columns] for columns in in_columns]] if to_earlier else []
+            values += [term(in_words) for term in terms]
+            for columns, total in zip(in_columns, _added(values or [zeros]), strict=True):
+                sums[row, columns] = total
 
-            @plsc.parallel_loop(0, self.plan.width, lanes)
-            def _(column: Index) -> None:
-                columns = pl.ds(column, lanes)
-                for pair in range(TILE_TOKENS // 2):
-                    even, odd = sums[0, 2 * pair, columns], sums[0, 2 * pair + 1, columns]
-                    rounded[pair, columns] = as_words(
-                        plsc.pack(even, odd, format=plsc.PackFormat.INTERLEAVED)
-                    )
+    def _zeros(self) -> list[Array]:
+        return [jnp.zeros((self.plan.chip.lanes,), jnp.float32)] * self.plan.source.columns
 
-        self._write(tile).start()
+
+def _added(values: Sequence[list[Array]]) -> list[Array]:
+    """Adds lists of vectors, element by element, from the first to the last."""
+    return [functools.reduce(lax.add, column) for column in zip(*values, strict=True)]
+
+
+def _rounded(even: Array, odd: Array) -> Array:
+    """Two tokens' sums as bfloat16, in the words that they share."""
+    return as_words(plsc.pack(even, odd, format=plsc.PackFormat.INTERLEAVED))
 
 
 def flat_routes(rows: Array, weights: Array) -> tuple[Array, Array]:

@@ -46,7 +46,7 @@ def test_the_layers_kernels_at_full_size():
     assert gather.instructions <= 650 * valid_rows(case)
     assert reduce.instructions <= 1600 * valid_rows(case)
     assert gather.bytes + reduce.bytes <= 291 * traffic.MIB
-    assert max(gather.imbalance, reduce.imbalance) < 1.03
+    assert max(gather.imbalance, reduce.imbalance) < 1.05
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def run(plan: ReducePlan, x: Array, rows: Array, weights: Array) -> Array:
             tile = sub.divide(cell, plan.spans)
             span = cell - tile * plan.spans
             refs = x, rows, weights, out
-            reduce_tiles(plan, scratch, refs, span, tile, jnp.int32(1), indirect=False)
+            reduce_tiles(plan, scratch, refs, span, tile, 1, indirect=False)
 
     return launch(
         body,

@@ -99,7 +99,7 @@ def _list_sources(plan: ByTokenPlan, scratch: _Scratch, first_tile: Index, count
         numbers = plsc.load_gather(scratch.routes.numbers, [sub.least(entries, count - 1)])
         return sub.divide(numbers, plan.top_k * plan.fields)
 
-    def last_of_each(_: slice, entries: Array) -> tuple[Array, Sequence[Array]]:
+    def last_of_each(_: pl.Slice, entries: Array) -> tuple[Array, Sequence[Array]]:
         source, ends = source_of(entries), entries + 1
         is_last = source != lax.select(ends == count, source + 1, source_of(ends))
         return is_last, (source + first_tile * (TILE_TOKENS // plan.fields), ends)
@@ -190,7 +190,7 @@ def _body(
         sources = _list_sources(plan, scratch, first_tile, count)
         origins = _list_origins(plan, scratch.routes, count)
 
-        @pl.loop(span * plan.span, (span + 1) * plan.span)
+        @sub.for_each_in_block(span, plan.span)
         def _(block: Index) -> None:
             stream = RowStream(scratch.ring, sub.word_rows(x), scratch.sources, 1, block, sources)
             _send_block(plan, scratch, stream, origins, out)

@@ -74,7 +74,7 @@ def compact(
     lanes: int,
     lists: Sequence[Ref],
     ranks: Ref,
-    candidates: Callable[[slice, Array], tuple[Array, Sequence[Array]]],
+    candidates: Callable[[pl.Slice, Array], tuple[Array, Sequence[Array]]],
 ) -> Index:
     """Fills `lists` with the entries to keep among `length` candidates, in order, and counts them.
 
@@ -113,7 +113,7 @@ class RouteList(NamedTuple):
         """Lists the routes whose row is not negative, and counts them."""
         sub.load_blocks(rows_hbm, self.rows, first_tile, tiles, TILE_TOKENS * top_k, self.semaphore)
 
-        def valid_routes(place: slice, numbers: Array) -> tuple[Array, Sequence[Array]]:
+        def valid_routes(place: pl.Slice, numbers: Array) -> tuple[Array, Sequence[Array]]:
             rows = self.rows[place]  # compacted in place: entries only move forward
             return rows >= 0, (rows, numbers)
 

@@ -59,6 +59,19 @@ def word_rows(ref: Ref) -> Ref:
     return ref if per_word(ref.dtype) == 1 else ref.bitcast(jnp.int32)
 
 
+def for_each_in_block(index: Index, size: int) -> Callable[[Callable[[Index], None]], None]:
+    """Calls `body(i)` for each i in block number `index`, in order.
+
+    The loop's own bounds are constants, because JAX lowers the body of a loop with traced bounds twice.
+    """
+
+    def run(body: Callable[[Index], None]) -> None:
+        first = index * size
+        pl.loop(0, size)(lambda offset: body(first + offset))
+
+    return run
+
+
 def for_each_vector(words: int, lanes: int, fields: int = 1) -> Callable[[Callable[..., None]], None]:
     """Calls `body(in_words, *in_columns)` along a row, with slices of one vector, in any order.
 

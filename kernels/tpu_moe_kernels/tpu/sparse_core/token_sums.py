@@ -156,7 +156,7 @@ def reduce_tiles(
     sub.load_blocks(weights, scratch.weights, first_tile, tiles, TILE_TOKENS * plan.top_k, scratch.written)
     tile_rows = scratch.tiles.shape[0] // 2
 
-    @pl.loop(span * plan.span, (span + 1) * plan.span)
+    @sub.for_each_in_block(span, plan.span)
     def _(block: Index) -> None:
         stream = RowStream(
             scratch.ring, sub.word_rows(x), scratch.routes.rows, plan.source.rows, block, count, indirect
@@ -169,7 +169,7 @@ def reduce_tiles(
 
         @pl.loop(0, tiles)
         def _(tile: Index) -> None:
-            pl.loop(tile * tile_rows, (tile + 1) * tile_rows)(_TokenSums(plan, scratch, stream).fill)
+            sub.for_each_in_block(tile, tile_rows)(_TokenSums(plan, scratch, stream).fill)
             pl.when(tile > 0)(lambda: write(tile - 1).wait())
             write(tile).start()
 
@@ -190,9 +190,9 @@ class _TokenSums:
 
     def fill(self, word_row: Index) -> None:
         """Computes the next word row of the output: a float32 token, or a pair of bfloat16 ones."""
-        tiles = self.scratch.tiles
+        tiles, unrounded = self.scratch.tiles, self.scratch.unrounded
         row = word_row & (tiles.shape[0] - 1)
-        if self.scratch.unrounded is None:
+        if unrounded is None:
             self._sum_token(word_row, tiles, row)
             return
 
@@ -208,7 +208,7 @@ class _TokenSums:
             self.stream.release(first, end)
 
         is_short = (even <= PAIRED_ROUTES) & (odd <= PAIRED_ROUTES)
-        lax.cond(is_short, in_one_pass, lambda: self._sum_long_pair(row, 2 * word_row))
+        lax.cond(is_short, in_one_pass, lambda: self._sum_long_pair(row, 2 * word_row, unrounded))
 
     def _bounds(self, token: Index, tokens: int) -> list[Index]:
         """The entries at which the routes of each of `tokens` tokens start, and where the last one's end."""
@@ -252,14 +252,12 @@ class _TokenSums:
             for columns, even, odd in zip(in_columns, *sums, strict=True):
                 self.scratch.tiles[row, columns] = _rounded(even, odd)
 
-    def _sum_long_pair(self, row: Index, first_token: Index) -> None:
-        unrounded, width = self.scratch.unrounded, self.plan.width
-
+    def _sum_long_pair(self, row: Index, first_token: Index, unrounded: Ref) -> None:
         @pl.loop(0, 2)
         def _(token: Index) -> None:
             self._sum_token(first_token + token, unrounded, token)
 
-        @sub.for_each_vector(width, self.plan.chip.lanes)
+        @sub.for_each_vector(self.plan.width, self.plan.chip.lanes)
         def _(_: slice, columns: slice) -> None:
             self.scratch.tiles[row, columns] = _rounded(unrounded[0, columns], unrounded[1, columns])
 

@@ -63,7 +63,7 @@ def run_passes(named: list[tuple[str, str]], chip: str, *, count: bool = False) 
         process = subprocess.run(
             [sys.executable, Path(__file__).with_name("run_passes.py"), chip[1], *["--count"] * count],
             input=json.dumps([text for _, text in left]),
-            env=os.environ | {"PYTHONPATH": str(FOLDER)},
+            env=os.environ | {"PYTHONPATH": str(FOLDER), "PYTHONWARNINGS": "ignore"},
             capture_output=True,
             text=True,
         )

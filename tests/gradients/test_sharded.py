@@ -55,11 +55,12 @@ def test_chunks_narrow_types_and_unreduced_parts(name, dtype, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chip", ["v5p", "v7x"])
-def test_on_simulated_tpus(chip):
-    with tpu_moe.simulate(chip) as run:
+@pytest.mark.parametrize(("chip", "version"), [("v5p", "v2"), ("v7x", "one_hot")])
+def test_on_simulated_tpus(chip, version):
+    with tpu_moe.simulate(chip) as run, tpu_moe.kernel_versions(gather=version, gather_reduce=version):
         check(spread("dp_attention_tp"), random_layer(2, "bfloat16", 32, 128, 256), "bfloat16")
-    assert {kernel.name for kernel in run.kernels} == {"ragged_gather_v2", "ragged_gather_reduce_v2"}
+    on_sparse_core = {"ragged_gather_v2", "ragged_gather_reduce_v2"} if version == "v2" else set()
+    assert {kernel.name for kernel in run.kernels} == on_sparse_core
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ from tpu_moe_kernels.tpu.tensor_core.tiles import Tiles
 from tpu_moe_kernels.tpu.tensor_core.weight_gradient import plan_weight_gradient, weight_gradient
 
 QWEN = MODELS["Qwen3-30B-A3B"]
-ACTIVATION = {"tensor_core_gmm_activation"}
+FORWARD_ONLY = {"tensor_core_sort_routes", "tensor_core_gmm_activation"}
 MATMULS = {"tensor_core_gmm", "tensor_core_weight_gradient"}
 
 
@@ -57,7 +57,7 @@ def separate_with_biases(shape, dtype=jnp.bfloat16):
 def test_the_layer_lowers_and_keeps_the_rules(chip, version):
     with tpu_moe.kernel_versions(gather=version, gather_reduce=version):
         kernels = lowered_and_checked(layer_gradient, *layer_arguments(chip, QWEN, 8192), chip=chip)
-    assert kernels == MATMULS | ACTIVATION | {f"ragged_gather_{version}", f"ragged_gather_reduce_{version}"}
+    assert kernels == MATMULS | FORWARD_ONLY | {f"ragged_gather_{version}", f"ragged_gather_reduce_{version}"}
 
 
 @pytest.mark.slow
@@ -93,7 +93,7 @@ def test_on_a_mesh(chip):
     parallel = tpu_moe.Parallel(mesh, token_axis="ep", expert_axis="ep")
     arguments = layer_arguments(chip, QWEN, 32768)
     kernels = lowered_and_checked(lambda *a: layer_gradient(*a, parallel=parallel), *arguments, chip=mesh)
-    assert kernels == MATMULS | ACTIVATION | {"ragged_gather_v2", "ragged_gather_reduce_v2"}
+    assert kernels == MATMULS | FORWARD_ONLY | {"ragged_gather_v2", "ragged_gather_reduce_v2"}
 
 
 @pytest.mark.slow

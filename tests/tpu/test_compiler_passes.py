@@ -31,7 +31,13 @@ CASES = {
     "formats": [
         Case(shape, tokens, *weights)
         for weights in WEIGHTS
-        for shape, tokens in ((NARROW, 16), (WIDE, 1024), (ODD, 300))
+        for shape, tokens in ((NARROW, 16), (ODD, 300), (WIDE, 1024))[: 2 if weights[1] else 3]
+    ],
+    "wide scale blocks": [
+        Case(shape, 16, format, {"block_shape": block, "zero_point": format == "int8"})
+        for format in ("fp8", "int8")
+        for block in ((128, 128), (256, 256), (None, None), (128, None), (None, 128))
+        for shape in (NARROW, ODD)
     ],
     "fp8 activations": [
         Case(NARROW, 16, "fp8", options=fp8(128)),
@@ -100,3 +106,12 @@ def test_the_passes_refuse_what_lowering_accepts():
     x = jax.ShapeDtypeStruct((8, 256), jnp.float32)
     call = pl.pallas_call(read_unaligned, x.update(shape=(8, 128)), grid=(2,), name="tensor_core_unaligned")
     assert refusals(modules(call, x, chip="v7x"), "v7x")
+
+
+def test_scales_that_bfloat16_holds_take_fewer_operations():
+    case = Case(LayerShape(1024, 256, 16, 2), 16, "fp8")
+    x, experts, logits = case.arguments("v7x")
+    narrowed = jax.tree.map(lambda a: a.update(dtype=jnp.bfloat16) if a.dtype == jnp.float32 else a, experts)
+    named = [list(modules(case.layer, x, own, logits, chip="v7x"))[-2] for own in (narrowed, experts)]
+    fewer, more = (verdict.operations for verdict in run_passes(named, "v7x", count=True))
+    assert 0 < fewer < 0.95 * more

@@ -29,7 +29,7 @@ def ragged_gather(
         x: `[R, H]`, with elements of 4, 8, 16 or 32 bits.
         indices: `[N]`. They are clamped to `[0, R)`.
         start, end: Ints, scalars or `[1]` arrays, which may be traced. They are clamped to `[0, N]`.
-        version: "v1" or "v2" of the SparseCore kernel.
+        version: On a TPU, "v1" or "v2" of the SparseCore kernel, or "one_hot" for the TensorCore's.
     """
     x = checks.array("x", x)
     checks.axes("x", x, "[R, H]", 2, 2)
@@ -90,7 +90,7 @@ def ragged_gather_reduce(
         x: `[R, H]`.
         indices, topk_weights, valid_rows_mask: `[T·K]` each. Indices are clamped to `[0, R)`.
         reduce_group_size: K.
-        version: "v1" or "v2" of the SparseCore kernel.
+        version: On a TPU, "v1" or "v2" of the SparseCore kernel, or "one_hot" for the TensorCore's.
     """
     x = checks.floats("x", x)
     checks.axes("x", x, "[R, H]", 2, 2)

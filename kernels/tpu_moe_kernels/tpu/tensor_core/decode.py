@@ -51,6 +51,15 @@ def pick(values: Array, index: Array | int, axis: int) -> Array:
     return jnp.where(is_chosen, values, 0).sum(axis, keepdims=True)
 
 
+def _across_lanes(column: Array, width: int) -> Array:
+    """`column[R, 1]` in every one of `width` lanes.
+
+    The compiler would merge a plain broadcast with a later one down the rows, and then refuse the result.
+    """
+    lane = lax.broadcasted_iota(jnp.int32, (len(column), width), 1)
+    return jnp.where(lane >= 0, column, 0)
+
+
 def _e2m1_from_codes(codes: Array) -> Array:
     codes = codes.astype(jnp.int32)
     magnitude = codes & 7
@@ -139,9 +148,9 @@ class WeightTile:
         if block_columns == 1:
             return blocks
         if block_columns is None:
-            return jnp.broadcast_to(blocks, (len(blocks), width))
+            return _across_lanes(blocks, width)
         strips = [pick(blocks, (first_column + c) // block_columns, 1) for c in range(0, width, LANES)]
-        return jnp.concatenate([jnp.broadcast_to(strip, (len(blocks), LANES)) for strip in strips], axis=1)
+        return jnp.concatenate([_across_lanes(strip, LANES) for strip in strips], axis=1)
 
     def _for_each_row(self, blocks: Array, start: int, stop: int, dtype: DTypeLike = jnp.float32) -> Array:
         """What `blocks` holds for the rows from `start` to `stop`; one row if they all share it."""

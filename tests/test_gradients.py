@@ -142,6 +142,7 @@ def test_frozen_quantised_experts_pass_gradients_on(target, format):
 
 
 @pytest.mark.versions
+@pytest.mark.slow
 def test_checkpoint_scan_and_vmap(target):
     x, first, routing = random_layer(7, target.dtype, tokens=40)
     stack = jax.tree.map(lambda *a: jnp.stack(a), first, random_layer(8, target.dtype)[1])

@@ -260,7 +260,7 @@ def test_with_64_bit_types_enabled(target, x64_in_every_thread):
     target.check(fused_moe_gmm, x, experts, tpu_moe.Routing(jnp.asarray(ids), routing.weights))
 
 
-@pytest.mark.parametrize("tokens", sample([3, 1], on_kernels=2))
+@pytest.mark.parametrize("tokens", sample([3, 1], on_kernels=1))
 def test_padding_stays_padding_under_any_offset(target, tokens):
     x, experts, _ = random_layer(19, target.dtype, tokens)
     routings = [

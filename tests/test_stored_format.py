@@ -29,7 +29,7 @@ FORMATS = {
     **PLACED_FORMATS,
 }
 EACH_FORMAT = pytest.mark.parametrize(
-    "format", [pytest.param(f, marks=[slow] * (i >= 3)) for i, f in enumerate(FORMATS)]
+    "format", [pytest.param(f, marks=[slow] * (i >= 2)) for i, f in enumerate(FORMATS)]
 )
 
 
@@ -151,7 +151,9 @@ def format_1_tree(name):
         )
 
 
-@pytest.mark.parametrize("name", OLD_CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[slow] * (n not in ("floats", "fp8", "hopper int4"))) for n in OLD_CASES]
+)
 def test_checkpoints_of_format_1_open(tmp_path, name):
     today = {"step": jnp.int32(7), "layers": [OLD_CASES[name]()]}
     save(tmp_path, format_1_tree(name))

@@ -236,6 +236,7 @@ def summed_shapes(function, *arguments):
     return shapes
 
 
+@pytest.mark.slow
 def test_gradients_are_summed_over_chunks_in_float32():
     parallel = tpu_moe.Parallel(make_mesh({"d": 1}), token_axis="d", chunk_tokens=2)
     check(parallel, random_layer(11, "bfloat16", 256, 32, 32, num_experts=2, biases=True), "bfloat16")

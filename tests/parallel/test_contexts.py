@@ -165,7 +165,7 @@ def test_it_lowers_with_its_kernels(name, context, platform):
 
 @pytest.mark.parametrize(
     "context",
-    [pytest.param(c, marks=pytest.mark.versions if i in (0, 2) else slow) for i, c in enumerate(CONTEXTS)],
+    [pytest.param(c, marks=[slow] + [pytest.mark.versions] * (i in (0, 2))) for i, c in enumerate(CONTEXTS)],
 )
 def test_gradients(context):
     def loss(x, experts):

@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_reference_and_read_only_their_own_shards(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

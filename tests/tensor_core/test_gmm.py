@@ -164,7 +164,10 @@ def test_groups_across_tiles_passes_and_parts_of_the_depth(kind, tile_depth):
 @pytest.mark.parametrize(
     ("name", "kind", "dtype"),
     [
-        *((name, V7X, jnp.float32) for name in FORMATS),
+        *(
+            pytest.param(name, V7X, jnp.float32, marks=[pytest.mark.slow] * (i > 1))
+            for i, name in enumerate(FORMATS)
+        ),
         pytest.param("mxfp4", V6E, jnp.float32, marks=pytest.mark.versions),
         pytest.param("fp8_block", V5P, jnp.bfloat16, marks=pytest.mark.versions),
         ("uint4_zero", V6E, jnp.bfloat16),

@@ -28,7 +28,11 @@ def test_a_block_counts_when_its_index_changes_and_only_inside_its_array():
 
 @pytest.mark.parametrize(
     ("chip", "tokens", "skew", "depth", "width", "parts"),
-    [("v7x", 8192, 0.0, 4096, 1024, 2), ("v5p", 8192, 1.0, 1024, 4096, 1), ("v6e", 16, 0.0, 4096, 1024, 2)],
+    [
+        ("v7x", 8192, 0.0, 4096, 1024, 2),
+        pytest.param("v5p", 8192, 1.0, 1024, 4096, 1, marks=pytest.mark.slow),
+        pytest.param("v6e", 16, 0.0, 4096, 1024, 2, marks=pytest.mark.slow),
+    ],
 )
 def test_each_active_expert_is_read_once(chip, tokens, skew, depth, width, parts):
     sizes = traffic.random_group_sizes(QWEN, tokens, shards=8, skew=skew)

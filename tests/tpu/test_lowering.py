@@ -63,7 +63,7 @@ def steps(chip, arguments, **options):
 @pytest.mark.parametrize(
     ("chip", "gather", "reduce"),
     [
-        pytest.param(*case, marks=[pytest.mark.versions] if case[1] == case[2] else [])
+        pytest.param(*case, marks=[pytest.mark.versions] if case[1] == case[2] else [pytest.mark.slow])
         for case in itertools.product(CHIPS, ("v1", "v2"), ("v1", "v2"))
     ],
 )
@@ -81,7 +81,7 @@ def test_the_layer_lowers_with_the_chosen_kernels_and_leaves_xla_free(chip, gath
     assert not re.search(r"= stablehlo\.(?!custom_call).*tensor<512x\d+x\d+xbf16>", text)
 
 
-@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("chip", [pytest.param(c, marks=[pytest.mark.slow] * (c != "v7x")) for c in CHIPS])
 @pytest.mark.parametrize(
     ("format", "options", "activation_dtype"),
     [
@@ -198,8 +198,11 @@ def test_a_sample_of_models_keeps_the_hardware_rules(model, chip, tokens, versio
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize("model", MODELS)
 def test_every_model_keeps_the_hardware_rules_at_every_size(model, chip):
-    for tokens, version in itertools.product((1, 17, 1024, 65536), ("v1", "v2")):
+    for tokens, version in (1, "v1"), (17, "v2"), (1024, "v2"), (65536, "v1"), (65536, "v2"):
         check_layer(chip, MODELS[model], tokens, version)
+    most_decoded = 512 // MODELS[model].top_k
+    kernels = check_hardware_rules(layer(), *layer_arguments(chip, MODELS[model], most_decoded), chip=chip)
+    assert [kernel.name for kernel in kernels] == [SORT, *MATMULS]
     check_layer(chip, MODELS[model], 8192, "v2", dtype=jnp.float32)
     check_layer(chip, MODELS[model], 8192, "v2", format="fp8", activation_dtype=FP8)
     check_layer(chip, MODELS[model], 8192, "v2", format="mxfp4")

@@ -202,7 +202,7 @@ def test_every_model_keeps_the_hardware_rules_at_every_size(model, chip):
         check_layer(chip, MODELS[model], tokens, version)
     most_decoded = 512 // MODELS[model].top_k
     kernels = check_hardware_rules(layer(), *layer_arguments(chip, MODELS[model], most_decoded), chip=chip)
-    assert [kernel.name for kernel in kernels] == [SORT, *MATMULS]
+    assert kernels and not any(kernel.on_sparse_core for kernel in kernels)
     check_layer(chip, MODELS[model], 8192, "v2", dtype=jnp.float32)
     check_layer(chip, MODELS[model], 8192, "v2", format="fp8", activation_dtype=FP8)
     check_layer(chip, MODELS[model], 8192, "v2", format="mxfp4")

@@ -56,6 +56,35 @@ def test_routers(target, router):
     check_route(target, normal(rng, (37, 64), "float32", 2.0), 6, valid=rng.random(37) < 0.8, **options)
 
 
+@pytest.mark.parametrize("router", ["DeepSeek-V3", "DeepSeek-V4", "OLMoE"])
+def test_replayed_choices_get_the_same_weights_and_gradient(router):
+    rng, options = np.random.default_rng(0), dict(ROUTERS[router], backend="xla")
+    options |= {"bias": normal(rng, 64, "float32", 0.1), "valid": rng.random((3, 5)) < 0.8}
+    logits, cotangent = normal(rng, (3, 5, 64), "float32", 2.0), normal(rng, (3, 5, 6), "float32")
+
+    @jax.jit
+    def run(logits, ids):
+        def loss(logits):
+            routing = route(logits, 6, ids=ids, **options)
+            return (routing.weights * cotangent).sum(), routing
+
+        return jax.grad(loss, has_aux=True)(logits)
+
+    chosen = run(logits, None)
+    jax.tree.map(np.testing.assert_array_equal, run(logits, chosen[1].ids), chosen)
+
+
+def test_replayed_choices_may_repeat_or_be_no_expert():
+    logits, ids = jnp.log(jnp.array([[1.0, 2.0, 5.0]] * 3)), np.array([[0, 1, 0], [-1, 1, 0], [3, 2**40, -2]])
+    routing = route(logits, 3, ids=ids)
+    np.testing.assert_array_equal(routing.ids, [[0, 1, 0], [-1, 1, 0], [-1, -1, -1]])
+    assert_close(routing.weights, np.array([[1 / 4, 1 / 2, 1 / 4], [0, 2 / 3, 1 / 3], [0, 0, 0]]), "float32")
+    gradient = jax.grad(lambda logits: route(logits, 3, ids=ids).weights[:, 1].sum())(logits)
+    assert_close(gradient, np.array([[-1 / 4, 1 / 4, 0], [-2 / 9, 2 / 9, 0], [0, 0, 0]]), "float32")
+    with pytest.raises(ValueError, match=r"ids has shape \(3, 3\)"):
+        route(logits, 2, ids=ids)
+
+
 def route_one(target, logits, top_k, dtype="float32", bias=None, **options):
     bias = None if bias is None else array(bias, "float32")
     routing = target.run(route, array([logits], dtype), top_k, bias=bias, **options)

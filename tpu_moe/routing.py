@@ -13,10 +13,11 @@ from jax.typing import ArrayLike
 
 from tpu_moe import backends, checks, mesh
 from tpu_moe.mesh import Parallel
-from tpu_moe.ops.route import route_on_device
+from tpu_moe.ops.route import replay_on_device, route_on_device
 from tpu_moe.pytree import exportable
 from tpu_moe_kernels.interface.backend import Problem
 from tpu_moe_kernels.interface.operands import RouterOptions, static
+from tpu_moe_kernels.xla import XlaBackend
 from tpu_moe_kernels.xla.routing import SCORES
 
 
@@ -132,6 +133,7 @@ def route(
     bias: ArrayLike | None = None,
     groups: tuple[int, int] | None = None,
     scale: float = 1.0,
+    ids: ArrayLike | None = None,
     valid: ArrayLike | None = None,
     on_input: bool = False,
     parallel: Parallel | None = None,
@@ -149,6 +151,8 @@ def route(
         renormalize: Whether to divide by the sum. With softmax, that is a softmax after the top-k.
         bias: `[E]`. It steers the choice and never the weight.
         groups: `(count, kept)`, DeepSeek's group limit. A group ranks by the sum of its best two.
+        ids: `[T, top_k]` choices to replay, on which `bias` and `groups` then have no bearing. One outside
+            `[0, E)` becomes -1, with weight 0.
         valid: `[T]` mask of the real tokens. The others get id -1 and weight 0.
         on_input: Weights the experts' input and not their output, as Llama 4 does.
         parallel: Its `token_axis` says where the tokens are, which a trace cannot see on Auto axes.
@@ -175,7 +179,12 @@ def route(
     )
     located = logits if parallel is None else mesh.array_on(mesh.checked(parallel))
     chosen = backends.choose(backend, Problem(("route",), logits.dtype, experts=num_experts), located)
-    ids, weights = route_on_device(chosen, logits, bias, valid, options=options, parallel=parallel)
+    if ids is None:
+        ids, weights = route_on_device(chosen, logits, bias, valid, options=options, parallel=parallel)
+    else:
+        ids = checks.as_int32(checks.integers("ids", ids))
+        checks.shape("ids", ids, (*logits.shape[:-1], top_k), meaning="top_k experts for each token")
+        ids, weights = replay_on_device(XlaBackend(), logits, ids, valid, options=options, parallel=parallel)
     return Routing(ids, weights, bool(on_input), valid)
 
 

@@ -3,6 +3,7 @@
 The backward pass goes through the logarithms of the scores, which stay finite where the scores underflow.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tpu_moe.operation import operation
+from tpu_moe.operation import Operation, operation
 from tpu_moe_kernels.interface.backend import Backend
 from tpu_moe_kernels.interface.operands import RouterOptions
+from tpu_moe_kernels.xla.routing import RENORMALIZE_EPSILON, SCORES
 
 _SOFTPLUS_IS_EXP_BELOW = -20.0  # to float32's precision
 
@@ -42,8 +44,25 @@ def route_on_device(
     return ids.reshape(shape), weights.reshape(shape)
 
 
-def _forward(backend: Backend, wanted: Any, logits: Array, *others: Any, options: RouterOptions) -> Any:
-    out = route_on_device.function(backend, logits, *others, options=options)
+@operation("route", per_token=("logits", "ids", "valid"), any_token_axes=True)
+def replay_on_device(
+    backend: Backend, logits: Array, ids: Array, valid: Array | None, *, options: RouterOptions
+) -> tuple[Array, Array]:
+    """The weights of given choices. With no top-k to speed up, it is plain JAX on every back end."""
+    shape, num_experts = ids.shape, logits.shape[-1]
+    is_live = (ids >= 0) & (ids < num_experts)
+    ids = jnp.where(is_live if valid is None else is_live & valid[..., None], ids, -1).reshape(-1, shape[-1])
+    scores = SCORES[options.score](logits.reshape(-1, num_experts).astype(jnp.float32))
+    weights = jnp.where(ids >= 0, jnp.take_along_axis(scores, ids, axis=1), 0.0)
+    if options.renormalize:
+        weights /= weights.sum(axis=1, keepdims=True) + RENORMALIZE_EPSILON
+    return ids.reshape(shape), jnp.where(ids >= 0, weights * options.scale, 0.0).reshape(shape)
+
+
+def _forward(
+    router: Operation, backend: Backend, wanted: Any, logits: Array, *others: Any, **options: Any
+) -> Any:
+    out = router.function(backend, logits, *others, **options)
     return out, (logits, *out)
 
 
@@ -54,7 +73,8 @@ def _backward(backend: Backend, wanted: Any, residuals: Any, d_out: Any, *, opti
     is_chosen = ids[..., None] == jnp.arange(logits.shape[-1], dtype=jnp.int32)
     d_log_scores = jnp.where(is_chosen, (d_weights * weights)[..., None], 0.0).sum(axis=-2)
     (d_logits,) = jax.vjp(LOG_SCORES[options.score], logits.astype(jnp.float32))[1](d_log_scores)
-    return jnp.where(ids[..., :1] >= 0, d_logits, 0.0), None, None
+    return jnp.where((ids >= 0).any(axis=-1, keepdims=True), d_logits, 0.0), None, None
 
 
-route_on_device.define_gradient(_forward, _backward)
+for _router in route_on_device, replay_on_device:
+    _router.define_gradient(functools.partial(_forward, _router), _backward)

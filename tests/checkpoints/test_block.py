@@ -13,7 +13,7 @@ import tqdm
 
 import tpu_moe
 from tests.checkpoints import tiny
-from tpu_moe.checkpoints import reader
+from tpu_moe.checkpoints import reader, staging
 from tpu_moe.reference import relative_error
 from tpu_moe_kernels.gpu import hopper
 
@@ -47,6 +47,8 @@ def test_a_layer_read_in_pieces_is_the_same(tmp_path, monkeypatch, form):
     whole = tpu_moe.load_moe_block(tiny.save(tmp_path, tiny.layer(linear=linear, experts=5), config), 0)
     monkeypatch.setattr(reader, "SMALL_STACK", 0)
     monkeypatch.setattr(reader, "PIECES", 3)  # the last is shorter
+    monkeypatch.setattr(reader, "BATCH_VALUES", 0)
+    monkeypatch.setattr(staging, "is_on_cpu", lambda: False)  # the steps that an accelerator takes
     jax.tree.map(np.testing.assert_array_equal, tpu_moe.load_moe_block(tmp_path, 0), whole)
 
 

@@ -4,6 +4,7 @@
 in alphabetical order that matches it, or else its class. Of two groups with one target, the later wins.
 """
 
+import functools
 import re
 from dataclasses import dataclass
 
@@ -62,6 +63,7 @@ def compressed_tensors(settings: Fields) -> SchemeFinder:
     groups = settings.child("config_groups")
     targets = Targets.listed_in([groups.child(name, REQUIRED) for name in groups], "targets", REQUIRED)
     ignored = Targets.listed_in([settings], "ignore")
+    decoder_of = functools.cache(lambda group: _decoder(group, model_format))
 
     def scheme_of(linear: Linear) -> Scheme:
         if ignored.by_name(linear.name) or ignored.by_class():
@@ -73,7 +75,7 @@ def compressed_tensors(settings: Fields) -> SchemeFinder:
             return Scheme(None, f"the config's {group.path} targets it and quantises no weights")
         # The library quantises only nn.Linear, which a stack of experts is not.
         may_be_skipped = linear.stack is not None or any(map(ignored.by_name, linear.aliases))
-        return Scheme(_decoder(group, model_format), f"the config's {group.path} targets it", may_be_skipped)
+        return Scheme(decoder_of(group), f"the config's {group.path} targets it", may_be_skipped)
 
     return scheme_of
 

@@ -1,9 +1,11 @@
 """A checkpoint's files, in a folder or on the Hugging Face Hub. Each is fetched when it is first needed."""
 
 import functools
+import itertools
 import json
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
@@ -19,6 +21,7 @@ from tpu_moe.checkpoints.fields import REQUIRED, Fields
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 ADAPTER = "adapter_config.json"
+SMALL_TENSOR_BYTES = 2**16
 
 DTYPES = {
     "F32": jnp.float32,
@@ -47,6 +50,23 @@ class Tensor:
         size = math.prod(self.shape) * dtype.itemsize
         raw = np.memmap(self.path, np.uint8, "r", self.offset, (size,))
         return np.asarray(raw).view(dtype).reshape(self.shape)
+
+
+def read_stacked(tensors: Sequence[Tensor]) -> np.ndarray:
+    """Tensors of one dtype and shape, with a new leading axis. Mapping small ones costs more than reading."""
+    first = tensors[0]
+    dtype = np.dtype(DTYPES[first.dtype])
+    size = math.prod(first.shape) * dtype.itemsize
+    if len(tensors) == 1 and size > SMALL_TENSOR_BYTES:
+        return first.view()[None]
+    raw = np.empty((len(tensors), size), np.uint8)
+    for path, run in itertools.groupby(zip(tensors, raw, strict=True), lambda pair: pair[0].path):
+        with path.open("rb", buffering=0) as file:
+            for tensor, row in run:
+                file.seek(tensor.offset)
+                if file.readinto(row) != size:
+                    raise ValueError(f"{path} was cut off while it was read; download it again")
+    return raw.view(dtype).reshape(len(tensors), *first.shape)
 
 
 class Checkpoint:

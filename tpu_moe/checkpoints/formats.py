@@ -1,16 +1,18 @@
-"""From a checkpoint's tensors to one `[inputs, outputs]` matrix in NumPy. No value is rounded again.
+"""From a checkpoint's tensors to `[experts, inputs, outputs]` on the host. No value is rounded again.
 
-Unless a format says otherwise, tensors are `[outputs, inputs]`, and the first of the values that share
-a word is in its lowest bits.
+Unless a format says otherwise, an expert's tensors are `[outputs, inputs]`, and the first of the values
+that share a word is in its lowest bits.
 """
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from tpu_moe.checkpoints.linear import FLOATS, Linear, Parts
+from tpu_moe.checkpoints.nibbles import Nibbles, in_every_byte, paired_rows, unpack
 from tpu_moe.weights.quantized import Quantized
 
 Decoder = Callable[[Parts], Quantized]
@@ -18,8 +20,9 @@ Block = tuple[int | None, int | None]  # the (inputs, outputs) that share a scal
 
 PER_TENSOR: Block = None, None
 PER_CHANNEL: Block = None, 1
-UNSIGNED = {4: jnp.uint4, 8: jnp.uint8}
-SIGNED = {4: jnp.int4, 8: jnp.int8}
+UNSIGNED = {4: np.dtype(jnp.uint4), 8: np.dtype(jnp.uint8)}
+SIGNED = {4: np.dtype(jnp.int4), 8: np.dtype(jnp.int8)}
+FP4 = np.dtype(jnp.float4_e2m1fn)
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Fp8:
         values = parts.take("weight", ["F8_E4M3"], (parts.outputs, parts.inputs))
         # weight_scale_inv is a multiplier, like weight_scale.
         name = "weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"
-        return _quantized(values.T, _scales(parts, name, FLOATS, block), block)
+        return _quantized(values.mT, _scales(parts, name, FLOATS, block), block)
 
 
 @dataclass(frozen=True)
@@ -45,30 +48,33 @@ class Gptq:
     zeros_less_one: bool
 
     def __call__(self, parts: Parts) -> Quantized:
-        inputs, outputs, name, bits = parts.inputs, parts.outputs, parts.linear.name, self.bits
+        inputs, outputs, bits = parts.inputs, parts.outputs, self.bits
         block = _sized((self.group_size, 1), parts)
         groups = _blocks(inputs, block[0])
         words = parts.take("qweight", ["I32"], (_blocks(inputs * bits, 32), outputs))
-        values = _unpack(words[..., None], bits).swapaxes(1, 2).reshape(-1, outputs)[:inputs]
+        values = _fields(words, -2, inputs, bits, signed=self.is_symmetric)
         scale = parts.take("scales", FLOATS, (groups, outputs))
         zeros = parts.take("qzeros", ["I32"], (groups, _blocks(outputs * bits, 32))).view(np.uint32)
         if self.zeros_less_one:
             # The ones were subtracted from whole words, with borrows between fields, so add to whole words.
             zeros = zeros + np.uint32(0xFFFFFFFF // (2**bits - 1))
-        zero_point = _unpack(zeros, bits)[:, :outputs]
 
         group_index = _group_index(parts, "g_idx", block[0], required=self.has_act_order)
         if group_index is not None and not self.has_act_order:
-            if (np.diff(group_index) < 0).any():
-                raise ValueError(f"{name}.g_idx is in act-order; set desc_act to true in config.json")
+            if faulty := parts.first_failing(np.diff(group_index) >= 0):
+                raise ValueError(f"{faulty.name}.g_idx is in act-order; set desc_act to true in config.json")
             group_index = None
         if not self.is_symmetric:
-            return _integers(values, bits, scale, block, zero_point, group_index)
-        if (zero_point != 2 ** (bits - 1)).any():
+            zero_point = _fields(zeros, -1, outputs, bits)
+            return _quantized(values, scale, block, zero_point=zero_point, group_index=group_index)
+        zero_codes = (unpack(zeros) if bits == 4 else np.ascontiguousarray(zeros).view(np.uint8))[
+            ..., :outputs
+        ]
+        if faulty := parts.first_failing(zero_codes == 2 ** (bits - 1)):
             raise ValueError(
-                f"{name}.qzeros is not symmetric; correct sym or checkpoint_format in config.json"
+                f"{faulty.name}.qzeros is not symmetric; correct sym or checkpoint_format in config.json"
             )
-        return _integers(values, bits, scale, block, None, group_index)
+        return _quantized(values, scale, block, group_index=group_index)
 
 
 @dataclass(frozen=True)
@@ -78,16 +84,15 @@ class Awq:
     group_size: int | None
 
     def __call__(self, parts: Parts) -> Quantized:
-        def nibbles(part: str, rows: int) -> np.ndarray:
-            words = parts.take(part, ["I32"], (rows, _blocks(parts.outputs, 8)))
-            in_order = _unpack(words, 4).reshape(rows, -1, 2, 4).swapaxes(2, 3)
-            return in_order.reshape(rows, -1)[:, : parts.outputs]
+        def codes(part: str, rows: int) -> Any:
+            words = parts.take(part, ["I32"], (rows, _blocks(parts.outputs, 8))).view(np.uint32)
+            return Nibbles(words, -1, UNSIGNED[4], _interleave_halves)[..., : parts.outputs]
 
         block = _sized((self.group_size, 1), parts)
         groups = _blocks(parts.inputs, block[0])
-        values = nibbles("qweight", parts.inputs)
+        values = codes("qweight", parts.inputs)
         scale = parts.take("scales", FLOATS, (groups, parts.outputs))
-        return _integers(values, 4, scale, block, nibbles("qzeros", groups))
+        return _quantized(values, scale, block, zero_point=codes("qzeros", groups))
 
 
 @dataclass(frozen=True)
@@ -104,26 +109,41 @@ class CompressedIntegers:
         inputs, outputs, bits, block = parts.inputs, parts.outputs, self.bits, _sized(self.block, parts)
         if self.is_packed:
             words = parts.take("weight_packed", ["I32"], (outputs, _blocks(inputs * bits, 32)))
-            codes = _unpack(words, bits).T[:inputs]
+            values = _fields(words.mT, -2, inputs, bits, signed=self.is_symmetric)
         else:
-            codes = _with_offset(parts.take("weight", ["I8"], (outputs, inputs))).T
+            values = self._from_bytes(parts, "weight", parts.take("weight", ["I8"], (outputs, inputs)).mT)
         scale = _scales(parts, "weight_scale", FLOATS, block)
         zero_point = None
         if not self.is_symmetric and self.is_packed:
             # Zero points are packed along the outputs, and carry the same offset as the values.
-            zeros = parts.take("weight_zero_point", ["I32"], (_blocks(outputs * bits, 32), len(scale)))
-            zero_point = _unpack(zeros.T, bits)[:, :outputs]
+            zeros = parts.take("weight_zero_point", ["I32"], (_blocks(outputs * bits, 32), scale.shape[1]))
+            zero_point = _fields(zeros.mT, -1, outputs, bits)
         elif not self.is_symmetric:
-            zero_point = _with_offset(_scales(parts, "weight_zero_point", ["I8"], block))
+            zeros = _scales(parts, "weight_zero_point", ["I8"], block)
+            zero_point = self._from_bytes(parts, "weight_zero_point", zeros)
         group_index = _group_index(parts, "weight_g_idx", block[0], required=self.has_act_order)
-        return _integers(codes, bits, scale, block, zero_point, group_index)
+        return _quantized(values, scale, block, zero_point=zero_point, group_index=group_index)
+
+    def _from_bytes(self, parts: Parts, part: str, values: np.ndarray) -> np.ndarray:
+        """Signed values as they are; or, to go with a zero point, as the codes `value + 2^(bits-1)`."""
+        offset = 2 ** (self.bits - 1)
+        if self.bits == 4:
+            in_range = (values.min(axis=(1, 2)) >= -offset) & (values.max(axis=(1, 2)) < offset)
+            if faulty := parts.first_failing(in_range):
+                raise ValueError(
+                    f"{faulty.parts[part]} holds values beyond 4 bits; check num_bits in config.json"
+                )
+        if self.is_symmetric:
+            return values.view(SIGNED[self.bits])
+        return (values.view(np.uint8) + np.uint8(offset)).view(UNSIGNED[self.bits])
 
 
 def gpt_oss_mxfp4(parts: Parts) -> Quantized:
     grid = parts.outputs, _blocks(parts.inputs, 32)
-    packed = parts.take("blocks", ["U8"], (*grid, 16)).reshape(parts.outputs, -1)
+    packed = parts.take("blocks", ["U8"], (*grid, 16))
     scale = parts.take("scales", ["U8"], grid).view(jnp.float8_e8m0fnu)
-    return _quantized(_unpack(packed, 4).view(jnp.float4_e2m1fn).T[: parts.inputs], scale.T, (32, 1))
+    values = paired_rows(packed.reshape(len(packed), parts.outputs, -1).mT, FP4)[..., : parts.inputs, :]
+    return _quantized(values, scale.mT, (32, 1))
 
 
 def compressed_mxfp4(parts: Parts) -> Quantized:
@@ -133,10 +153,11 @@ def compressed_mxfp4(parts: Parts) -> Quantized:
 def compressed_nvfp4(parts: Parts) -> Quantized:
     divisor = _scalar(parts, "weight_global_scale")
     # Beyond this range the reciprocal is infinite or zero, and zero would pass for a valid scale.
-    if not 2.0**-126 <= abs(divisor) <= 2.0**126:
+    is_sound = (abs(divisor) >= 2.0**-126) & (abs(divisor) <= 2.0**126)
+    if faulty := parts.first_failing(is_sound):
         raise ValueError(
-            f"{parts.linear.parts['weight_global_scale']} is {divisor}, whose reciprocal is no normal "
-            "float32; quantise the model again"
+            f"{faulty.parts['weight_global_scale']} is {divisor[~is_sound][0]}, whose reciprocal is no "
+            "normal float32; quantise the model again"
         )
     return _fp4(parts, "weight_packed", 16, 1 / divisor)
 
@@ -165,10 +186,8 @@ def _check_halves(linear: Linear, block: int) -> None:
         )
 
 
-def _quantized(
-    values: np.ndarray, scale: np.ndarray, block: tuple[int, int], **others: np.ndarray | None
-) -> Quantized:
-    """One matrix, with no expert axis and with its arrays still on the host."""
+def _quantized(values: Any, scale: np.ndarray, block: tuple[int, int], **others: Any) -> Quantized:
+    """With its arrays still on the host, where 4-bit ones may be `Nibbles`."""
     return Quantized.unchecked(values, scale, block_shape=block, **others)
 
 
@@ -179,47 +198,42 @@ def _fp4(parts: Parts, part: str, group: int, global_scale: np.ndarray | None) -
         scale = _scales(parts, "weight_scale", ["U8"], (group, 1)).view(jnp.float8_e8m0fnu)
     else:
         scale = _scales(parts, "weight_scale", ["F8_E4M3"], (group, 1))
-    values = _unpack(packed, 4).view(jnp.float4_e2m1fn).T[: parts.inputs]
+    values = paired_rows(packed.mT, FP4)[..., : parts.inputs, :]
     return _quantized(values, scale, (group, 1), global_scale=global_scale)
 
 
-def _integers(
-    codes: np.ndarray,
-    bits: int,
-    scale: np.ndarray,
-    block: tuple[int, int],
-    zero_point: np.ndarray | None,
-    group_index: np.ndarray | None = None,
-) -> Quantized:
-    """From unsigned codes. With no zero point they stand for `code - 2^(bits-1)`: the top bit flips."""
-    if zero_point is None:
-        values = (codes ^ np.uint8(1 << (bits - 1))).view(SIGNED[bits])
-    else:
-        values, zero_point = codes.view(UNSIGNED[bits]), zero_point.view(UNSIGNED[bits])
-    return _quantized(values, scale, block, zero_point=zero_point, group_index=group_index)
+def _fields(words: np.ndarray, axis: int, size: int, bits: int, *, signed: bool = False) -> Any:
+    """The first `size` unsigned codes that int32 words hold along `axis`; `signed` subtracts `2^(bits-1)`."""
+    cut = (..., slice(size), slice(None)) if axis == -2 else (..., slice(size))
+    dtype = (SIGNED if signed else UNSIGNED)[bits]
+    if bits == 4:
+        return Nibbles(words.view(np.uint32), axis, dtype, _flip_top_bits if signed else np.asarray)[cut]
+    in_bytes = (words ^ in_every_byte(0x80, words.dtype) if signed else words)[..., None].view(dtype)
+    shape = (len(words), -1, words.shape[2]) if axis == -2 else (*words.shape[:2], -1)
+    return np.moveaxis(in_bytes, -1, axis).reshape(shape)[cut]
 
 
-def _with_offset(values: np.ndarray) -> np.ndarray:
-    """int8 values as unsigned codes, `value + 128`."""
-    return values.view(np.uint8) ^ np.uint8(128)
+def _flip_top_bits(words: np.ndarray) -> np.ndarray:
+    """Each nibble less 8, in two's complement."""
+    return words ^ in_every_byte(0x88, words.dtype)
 
 
-def _unpack(words: np.ndarray, bits: int) -> np.ndarray:
-    """The 4- or 8-bit fields along the last axis, each in a byte."""
-    fields = np.ascontiguousarray(words).view(np.uint8)
-    if bits == 8:
-        return fields
-    pairs = fields.astype(np.uint16)
-    pairs |= pairs << 4
-    pairs &= 0x0F0F
-    return pairs.view(np.uint8)
+def _interleave_halves(words: np.ndarray) -> np.ndarray:
+    """Each word's nibbles 0, 4, 1, 5, 2, 6, 3, 7: the middle bytes swap, then each half's middle nibbles."""
+    for shift, mask in (8, 0x0000FF00), (4, 0x00F000F0):
+        differences = words >> shift
+        differences ^= words
+        differences &= mask
+        differences *= 1 + 2**shift
+        words = np.bitwise_xor(words, differences, out=differences)
+    return words
 
 
 def _scales(parts: Parts, part: str, dtypes: Collection[str], block: tuple[int, int]) -> np.ndarray:
     """One value for each block, as `[input blocks, output blocks]`. Writers may drop trailing axes of 1."""
     grid = _blocks(parts.outputs, block[1]), _blocks(parts.inputs, block[0])
     squeezed = [grid[:1]] * (grid[1] == 1) + [()] * (grid == (1, 1))
-    return parts.take(part, dtypes, grid, *squeezed).T
+    return parts.take(part, dtypes, grid, *squeezed).mT
 
 
 def _scalar(parts: Parts, part: str) -> np.ndarray:
@@ -230,10 +244,9 @@ def _group_index(parts: Parts, part: str, group: int, *, required: bool) -> np.n
     if part not in parts and (not required or group >= parts.inputs):
         return None
     index = parts.take(part, ["I32"], (parts.inputs,))
-    if (np.sort(index) != np.arange(parts.inputs) // group).any():
+    if faulty := parts.first_failing(np.sort(index) == np.arange(parts.inputs, dtype=np.int32) // group):
         raise ValueError(
-            f"{parts.linear.name}.{part} does not put {group} inputs in each group; "
-            "check group_size in config.json"
+            f"{faulty.name}.{part} does not put {group} inputs in each group; check group_size in config.json"
         )
     return index if group < parts.inputs else None
 

@@ -1,12 +1,12 @@
 """The tensors that make up one linear map in a checkpoint: its weight, scales, zero points and bias."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from tpu_moe.checkpoints.files import Checkpoint, Tensor
+from tpu_moe.checkpoints.files import Checkpoint, Tensor, read_stacked
 
 FLOATS = ("BF16", "F16", "F32")
 
@@ -35,10 +35,14 @@ class Linear:
 
 
 class Parts:
-    """Hands out each tensor of a `Linear` once, so that none can be passed over in silence."""
+    """Hands out each tensor of some `Linear`s once, so that none can be passed over in silence.
 
-    def __init__(self, linear: Linear) -> None:
-        self.linear = linear
+    They are one projection of consecutive experts, whose tensors agree in dtype and shape.
+    """
+
+    def __init__(self, linears: Sequence[Linear]) -> None:
+        self._linears = linears
+        self.linear = linear = linears[0]
         self.inputs, self.outputs = linear.inputs, linear.outputs
         self.left = dict(linear.parts)
 
@@ -48,6 +52,11 @@ class Parts:
     def dtype(self, part: str) -> str | None:
         return self.linear.tensor(part).dtype if part in self else None
 
+    def first_failing(self, is_sound: np.ndarray) -> Linear | None:
+        """From a check of an array that `take` gave."""
+        sound = is_sound.reshape(len(self._linears), -1).all(axis=1)
+        return None if sound.all() else self._linears[sound.argmin()]
+
     def missing(self, part: str) -> ValueError:
         linear = self.linear
         return ValueError(
@@ -56,7 +65,7 @@ class Parts:
         )
 
     def take(self, part: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> np.ndarray:
-        """The tensor, which must have one of these dtypes and shapes. It is reshaped to the first."""
+        """The tensors, which must have one of these dtypes and shapes, as `[experts, *shapes[0]]`."""
         linear = self.linear
         if part not in self:
             raise self.missing(part)
@@ -73,5 +82,8 @@ class Parts:
                 f"{name} has shape {tensor.shape}, but config.json calls for {(*leading, *shapes[0])}; "
                 "check that it belongs to these weights"
             )
-        array = tensor.view()
-        return (array if linear.stack is None else array[linear.stack[0], ...]).reshape(shapes[0])
+        if linear.stack is None:
+            array = read_stacked([each.tensor(part) for each in self._linears])
+        else:
+            array = tensor.view()[linear.stack[0] :][: len(self._linears)]
+        return array.reshape(-1, *shapes[0])

@@ -32,7 +32,7 @@ def load(
     check_has_experts(config, layer)
     schemes = {linear.name: scheme_of(linear) for linear in modules.linears()}
     _check_one_scheme(modules.experts, schemes)
-    reader = Reader(schemes, config.activation, dtype, f"Layer {layer}")
+    reader = Reader(schemes, dtype, f"Layer {layer}")
 
     router, router_bias = reader.floats(modules.router)
     small = {
@@ -44,9 +44,9 @@ def load(
 
     def read(experts: list[Expert], *, shared: bool) -> AnyExperts:
         if parallel is None:
-            return reader.experts(experts, pack=True)
+            return reader.experts(experts, config.activation, pack=True)
         return place_from(
-            lambda ids, columns: reader.experts(experts[ids], columns, pack=False),
+            lambda ids, columns: reader.experts(experts[ids], config.activation, columns, pack=False),
             parallel,
             num_experts=len(experts),
             intermediate_size=experts[0].down.inputs,

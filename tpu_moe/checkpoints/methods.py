@@ -39,7 +39,7 @@ def scheme_finder(checkpoint: Checkpoint, config: BlockConfig) -> SchemeFinder:
 
     def unless_float_router(linear: Linear) -> Scheme:
         # Configs need not exclude a router: in most models it is no nn.Linear, so quantisers pass over it.
-        if linear.role == "router" and Parts(linear).dtype("weight") in FLOATS:
+        if linear.role == "router" and Parts([linear]).dtype("weight") in FLOATS:
             return Scheme(None, "it is a router")
         return scheme_of(linear)
 

@@ -22,6 +22,9 @@ class Expert(NamedTuple):
     up: Linear
     down: Linear
 
+    def projections(self) -> dict[str, Linear]:
+        return self._asdict()
+
 
 @dataclass(frozen=True)
 class BlockModules:

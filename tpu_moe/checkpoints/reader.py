@@ -1,11 +1,12 @@
 """Reads experts into device arrays.
 
-NumPy gives a byte to each 4-bit value, and both the transfer and `pack` copy what they are given. So the
-experts go through those steps a few at a time, and are then written into their place on the device.
+Threads decode a batch of experts at a time, straight into its place in the projection's arrays. For an
+accelerator, `pack` then copies what it is given, so the experts go there in pieces.
 """
 
 import functools
 import gc
+import itertools
 import math
 import os
 from collections.abc import Mapping, Sequence
@@ -19,19 +20,22 @@ import numpy as np
 from huggingface_hub.utils import tqdm
 from jax import Array, lax
 
+from tpu_moe import backends
+from tpu_moe.checkpoints import staging
 from tpu_moe.checkpoints.linear import FLOATS, Linear, Parts
 from tpu_moe.checkpoints.modules import Expert
 from tpu_moe.checkpoints.schemes import HostMatrix, Scheme, decode
+from tpu_moe.checkpoints.staging import Staged
 from tpu_moe.weights.experts import Experts
 from tpu_moe.weights.quantized import Quantized
-from tpu_moe.weights.stored import Matrix
+from tpu_moe_kernels.interface.backend import Problem
 from tpu_moe_kernels.interface.operands import Activation
 
 EVERYTHING = slice(None)
 PROGRESS_DELAY_SECONDS = 1.0
-PIECES = 8  # more would save memory, but on a CPU each costs a pass over all the 4-bit values
+PIECES = 8
 SMALL_STACK = 2**22  # a stack with fewer values than this is read in one piece
-STRIP = 64  # a transpose in strips this wide stays in the cache
+BATCH_VALUES = 2**22  # smaller matrices are decoded together, which spreads Python's overhead
 
 HostProjection = tuple[HostMatrix, np.ndarray | None]
 
@@ -39,30 +43,40 @@ HostProjection = tuple[HostMatrix, np.ndarray | None]
 @dataclass(frozen=True)
 class Reader:
     schemes: Mapping[str, Scheme]  # by the name of the `Linear`
-    activation: str | Activation
     dtype: np.dtype | None  # for the experts' float weights
     title: str
 
-    def experts(self, experts: Sequence[Expert], columns: slice = EVERYTHING, *, pack: bool) -> Experts:
+    def experts(
+        self,
+        experts: Sequence[Expert],
+        activation: str | Activation,
+        columns: slice = EVERYTHING,
+        *,
+        pack: bool,
+    ) -> Experts:
         """These experts, cut to `columns` of their intermediate width. Only their shards are opened."""
         _fetch(experts)
-        first = experts[0]
-        step = max(-(-len(experts) // PIECES), SMALL_STACK // (first.down.inputs * first.down.outputs))
-        cuts = (EVERYTHING, columns), (EVERYTHING, columns), (columns, EVERYTHING)
+        first, step = experts[0], len(experts)
+        if not _stays_in_place(pack):
+            step = max(-(-len(experts) // PIECES), SMALL_STACK // (first.down.inputs * first.down.outputs))
 
         def read(some: Sequence[Expert]) -> Experts:
-            (gate, gate_bias), (up, up_bias), (down, down_bias) = (
-                self._stack(linears, like, *cut, bar)
-                for linears, like, cut in zip(zip(*some, strict=True), first, cuts, strict=True)
-            )
-            biases = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
-            plain = Experts(gate, up, down, **biases, activation=self.activation)
+            parts, row_orders = dict[str, Any](gate=None), {}
+            for name, like in first.projections().items():
+                cut = (columns, EVERYTHING) if name == "down" else (EVERYTHING, columns)
+                linears = [getattr(expert, name) for expert in some]
+                (parts[name], parts[f"{name}_bias"]), order = self._stack(linears, like, cut, pack, bar)
+                if order is not None:
+                    row_orders[name] = order
+            plain = Experts(**parts, activation=activation)
             plain = plain if self.dtype is None else plain.astype(self.dtype)
+            plain = plain.with_parts(
+                **{name: parts[name].as_weight().replace(row_order=o) for name, o in row_orders.items()}
+            )
             return jax.block_until_ready(plain.pack() if pack else plain)
 
-        with tqdm(
-            total=3 * len(experts), desc=self.title, unit="matrix", delay=PROGRESS_DELAY_SECONDS
-        ) as bar:
+        total = len(first.projections()) * len(experts)
+        with tqdm(total=total, desc=self.title, unit="matrix", delay=PROGRESS_DELAY_SECONDS) as bar:
             whole = read(experts[:step])
             if step < len(experts):
                 whole = _with_room(whole, len(experts))
@@ -72,59 +86,94 @@ class Reader:
 
     def column_block(self, expert: Expert) -> int | None:
         """The step at which the intermediate width can be cut between scale blocks; None under act-order."""
-        gate, up, down = (self._host(linear)[0] for linear in expert)
+        *inputs, down = (self._host([linear])[0] for linear in expert.projections().values())
         if isinstance(down, Quantized) and down.group_index is not None:
             return None
-        blocks = [
-            m.block_shape[axis] for m, axis in ((gate, 1), (up, 1), (down, 0)) if isinstance(m, Quantized)
-        ]
+        cut_axes = *((matrix, 1) for matrix in inputs), (down, 0)
+        blocks = [matrix.block_shape[axis] for matrix, axis in cut_axes if isinstance(matrix, Quantized)]
         return math.lcm(*(block for block in blocks if block < expert.down.inputs))
 
     def are_alike(self, first: Expert, second: Expert) -> bool:
         """Whether two experts could be stacked."""
-        return all(_form(self._host(a)) == _form(self._host(b)) for a, b in zip(first, second, strict=True))
+        pairs = zip(first.projections().values(), second.projections().values(), strict=True)
+        return all(_form(self._host([a])) == _form(self._host([b])) for a, b in pairs)
 
     def floats(self, linear: Linear) -> tuple[Array, Array | None]:
-        """A router or a gate, and its bias. A quantised one is decoded to float32."""
-        matrix, bias = jax.tree.map(jnp.array, self._host(linear))
-        matrix = matrix.dequantize() if isinstance(matrix, Quantized) else matrix
-        _check_router_values(linear, np.isfinite(np.asarray(matrix)))
-        return matrix, None if bias is None else _checked_bias(linear, bias)
+        """A map outside the experts, such as the router, and its bias. Codes are decoded to float32."""
+        matrix, bias = jax.tree.map(_to_device, self._host([linear]))
+        matrix = np.asarray(matrix.dequantize() if isinstance(matrix, Quantized) else matrix)[0]
+        _check_router_values(linear, np.isfinite(matrix))
+        return jnp.array(matrix), None if bias is None else _checked_bias(linear, np.asarray(bias)[0])
 
     @staticmethod
     def bias(linear: Linear) -> Array:
-        return _checked_bias(linear, jnp.array(Parts(linear).take("bias", FLOATS, (linear.outputs,))))
+        return _checked_bias(linear, Parts([linear]).take("bias", FLOATS, (linear.outputs,))[0])
 
-    def _host(self, linear: Linear, rows: slice = EVERYTHING, columns: slice = EVERYTHING) -> HostProjection:
-        matrix, bias = decode(linear, self.schemes[linear.name])
-        if (half := linear.columns) is not None:
-            matrix = matrix.take_columns(half) if isinstance(matrix, Quantized) else matrix[:, half]
-            bias = None if bias is None else bias[half]
-        return _cut(matrix, rows, columns), None if bias is None else bias[columns]
+    def _host(self, linears: Sequence[Linear], cut: tuple[slice, slice] | None = None) -> HostProjection:
+        """Maps that are stored alike, cut to some of their (rows, columns)."""
+        matrix, bias = decode(linears, self.schemes[linears[0].name])
+        if (half := linears[0].columns) is not None:
+            matrix, bias = _take_columns(matrix, half), None if bias is None else bias[:, half]
+        if cut is None:
+            return matrix, bias
+        return _cut(matrix, *cut), None if bias is None else bias[:, cut[1]]
 
     def _stack(
-        self, linears: Sequence[Linear], first: Linear, rows: slice, columns: slice, bar: Any
-    ) -> tuple[Matrix, Array | None]:
-        form = _form(self._host(first, rows, columns))
-        stacks = [np.empty((len(linears), *shape), dtype) for shape, dtype in form[1]]
+        self, linears: Sequence[Linear], first: Linear, cut: tuple[slice, slice], sort_rows: bool, bar: Any
+    ) -> tuple[Any, Array | None]:
+        """One projection's matrix and bias; and with `sort_rows`, where each act-order row came from."""
+        like, bias = self._host([first], cut)
+        form, order = _form((like, bias)), None
+        if sort_rows and isinstance(like, Quantized) and like.group_index is not None:
+            # `pack` would sort them too, but XLA's gather of 4-bit values is slow on a CPU.
+            like, order = (
+                like.replace(group_index=None),
+                Staged((len(linears), like.shape[1]), np.dtype("i4")),
+            )
+        leaves, structure = jax.tree.flatten((like, bias))
+        stacks = [Staged((len(linears), *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
+        del like, bias, leaves
 
-        def fill(expert: int) -> None:
-            projection = self._host(linears[expert], rows, columns)
-            if _form(projection) != form:
-                raise ValueError(
-                    f"{linears[expert].name} differs from {first.name} in dtype, quantisation or bias; "
-                    "load a release whose experts are all stored alike"
-                )
-            for stack, array in zip(stacks, jax.tree.leaves(projection), strict=True):
-                _copy(stack[expert, ...], array)
+        def fill(batch: range) -> int:
+            for _, run in itertools.groupby(batch, lambda expert: self._storage(linears[expert])):
+                start, *others = run
+                matrix, bias = self._host(linears[start : start + 1 + len(others)], cut)
+                if _form((matrix, bias)) != form:
+                    raise ValueError(
+                        f"{linears[start].name} differs from {first.name} in dtype, quantisation or bias; "
+                        "load a release whose experts are all stored alike"
+                    )
+                if order is not None:
+                    assert isinstance(matrix, Quantized)
+                    origins, matrix = _rows_by_group(matrix), matrix.replace(group_index=None)
+                for stack, array in zip(stacks, jax.tree.leaves((matrix, bias)), strict=True):
+                    stack.write(start, array)
+                if order is not None:
+                    order.write(start, origins)
+                    stacks[0].reorder_rows(start, origins)
+            return len(batch)
 
-        # Each thread holds an unpacked expert, so a few large experts get few threads.
-        with ThreadPoolExecutor(max(1, min(len(linears) // 2, os.cpu_count() or 1))) as pool:
-            for _ in pool.map(fill, range(len(linears))):
-                bar.update()
-        arrays = jax.block_until_ready(jax.device_put(stacks))
+        size = max(1, BATCH_VALUES // (first.inputs * first.outputs))
+        batches = [range(len(linears))[start : start + size] for start in range(0, len(linears), size)]
+        # Each thread holds its batch's part of the file, so a few large experts get few threads.
+        with ThreadPoolExecutor(max(1, min(len(batches) // 2, os.cpu_count() or 1))) as pool:
+            for count in pool.map(fill, batches):
+                bar.update(count)
+        arrays = [stack.to_device() for stack in stacks]
         gc.collect(0)  # JAX lets go of a transferred array only when the collector runs
-        return jax.tree.unflatten(form[0], arrays)
+        return jax.tree.unflatten(structure, arrays), None if order is None else order.to_device()
+
+    def _storage(self, linear: Linear) -> Any:
+        """Maps that agree in this can be decoded together."""
+        tensors = {part: linear.tensor(part) for part in linear.parts}
+        return self.schemes[linear.name], {part: (t.dtype, t.shape) for part, t in tensors.items()}
+
+
+def _stays_in_place(pack: bool) -> bool:
+    """Whether the arrays are finished once they are staged, so that pieces would save no memory."""
+    return staging.is_on_cpu() and (
+        not pack or backends.choose(None, Problem(("gmm",), "bfloat16")).name == "xla"
+    )
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -137,10 +186,15 @@ def _insert(whole: Experts, piece: Experts, start: int) -> Experts:
     return jax.tree.map(lambda a, part: lax.dynamic_update_slice_in_dim(a, part, start, 0), whole, piece)
 
 
-def _checked_bias(linear: Linear, bias: Array) -> Array:
-    values = np.asarray(bias)
-    _check_router_values(linear, np.isfinite(values) | (values == -np.inf))  # -inf masks an expert
-    return bias
+def _to_device(array: Any) -> Array:
+    staged = Staged(array.shape, array.dtype)
+    staged.write(0, array)
+    return staged.to_device()
+
+
+def _checked_bias(linear: Linear, bias: np.ndarray) -> Array:
+    _check_router_values(linear, np.isfinite(bias) | (bias == -np.inf))  # -inf masks an expert
+    return jnp.array(bias)
 
 
 def _check_router_values(linear: Linear, is_sound: np.ndarray) -> None:
@@ -152,35 +206,43 @@ def _check_router_values(linear: Linear, is_sound: np.ndarray) -> None:
 def _fetch(experts: Sequence[Expert]) -> None:
     """Downloads and checks every shard first, so that a bad one stops the load before it is long."""
     for expert in experts:
-        for linear in expert:
+        for linear in expert.projections().values():
             for part in linear.parts:
                 linear.tensor(part)
 
 
 def _form(projection: HostProjection) -> tuple[Any, list[tuple[tuple[int, ...], np.dtype]]]:
-    """The tree structure, shapes and dtypes, in which stacked projections must agree."""
+    """The tree structure, and one expert's shapes and dtypes, in which stacked projections must agree."""
     arrays, structure = jax.tree.flatten(projection)
-    return structure, [(array.shape, array.dtype) for array in arrays]
+    return structure, [(array.shape[1:], array.dtype) for array in arrays]
 
 
-def _cut(matrix: HostMatrix, *cuts: slice) -> HostMatrix:
-    """`matrix[rows, columns]`, for cuts that `Reader.column_block` allows."""
+def _rows_by_group(matrix: Quantized) -> np.ndarray:
+    # NumPy's stable sort is a radix sort only for narrow integers.
+    groups = np.asarray(matrix.group_index, np.min_scalar_type(matrix.scale.shape[1]))
+    return np.argsort(groups, kind="stable").astype(np.int32)
+
+
+def _take_columns(matrix: HostMatrix, columns: slice) -> HostMatrix:
     if not isinstance(matrix, Quantized):
-        return matrix[cuts]
-    spans = (cut.indices(size) for cut, size in zip(cuts, matrix.shape, strict=True))
-    blocks = tuple(
+        return matrix[..., columns]
+    if matrix.block_shape[1] > 1:
+        return matrix.take_columns(columns)
+    # With a scale for each column, views do, where `take_columns` would gather.
+    scale, zero_point = jax.tree.map(lambda a: a[..., columns], (matrix.scale, matrix.zero_point))
+    return matrix.replace(values=matrix.values[..., columns], scale=scale, zero_point=zero_point)
+
+
+def _cut(matrix: HostMatrix, rows: slice, columns: slice) -> HostMatrix:
+    """`matrix[..., rows, columns]`, for cuts that `Reader.column_block` allows."""
+    if not isinstance(matrix, Quantized):
+        return matrix[..., rows, columns]
+    spans = (cut.indices(size) for cut, size in zip((rows, columns), matrix.shape[1:], strict=True))
+    block_rows, block_columns = (
         slice(start // block, -(-stop // block))
         for (start, stop, _), block in zip(spans, matrix.block_shape, strict=True)
     )
-    scale, zero_point = jax.tree.map(lambda a: a[blocks], (matrix.scale, matrix.zero_point))
-    return matrix.replace(values=matrix.values[cuts], scale=scale, zero_point=zero_point)
-
-
-def _copy(target: np.ndarray, source: np.ndarray) -> None:
-    # As unsigned integers, since NumPy copies those faster than ml_dtypes' types, and without the GIL.
-    target, source = (array.view(f"u{array.itemsize}") for array in (target, np.asarray(source)))
-    if source.ndim == 2 and source.strides[0] < source.strides[1]:
-        for first in range(0, source.shape[1], STRIP):
-            target[:, first : first + STRIP] = source[:, first : first + STRIP]
-    else:
-        target[...] = source
+    scale, zero_point = jax.tree.map(
+        lambda a: a[..., block_rows, block_columns], (matrix.scale, matrix.zero_point)
+    )
+    return matrix.replace(values=matrix.values[..., rows, columns], scale=scale, zero_point=zero_point)

@@ -1,6 +1,6 @@
 """A module's scheme, which the config decides, and the check of its tensors against it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,19 +51,19 @@ def by_any_name(linear: Linear, lookup: Callable[[str], Fields | None], key: str
     return found.get(first)
 
 
-def decode(linear: Linear, scheme: Scheme) -> tuple[HostMatrix, np.ndarray | None]:
-    """The matrix and the bias. Every tensor of the module must be what the scheme calls for."""
-    parts = Parts(linear)
+def decode(linears: Sequence[Linear], scheme: Scheme) -> tuple[HostMatrix, np.ndarray | None]:
+    """The matrices and the biases. Every tensor of the modules must be what the scheme calls for."""
+    parts, linear = Parts(linears), linears[0]
     if not linear.parts.keys() - {"bias"}:
         raise parts.missing("weight")
     matrix = _floats(parts, scheme) if parts.dtype("weight") in FLOATS else _quantized(parts, scheme)
     if "weight_shape" in parts:
         # Packed words are padded, so their shape alone does not confirm the sizes.
-        stated = parts.take("weight_shape", ["I32", "I64"], (2,)).tolist()
-        if stated != [linear.outputs, linear.inputs]:
+        stated, sizes = parts.take("weight_shape", ["I32", "I64"], (2,)), [linear.outputs, linear.inputs]
+        if faulty := parts.first_failing(stated == sizes):
             raise ValueError(
-                f"{linear.parts['weight_shape']} is {stated}, but config.json calls for "
-                f"{[linear.outputs, linear.inputs]}; check that it belongs to these weights"
+                f"{faulty.parts['weight_shape']} is {stated[(stated != sizes).any(axis=1)][0].tolist()}, but "
+                f"config.json calls for {sizes}; check that it belongs to these weights"
             )
     bias = _bias(parts)
     if unknown := sorted(name for part, name in parts.left.items() if part not in ACTIVATION_PARTS):
@@ -83,7 +83,7 @@ def _floats(parts: Parts, scheme: Scheme) -> np.ndarray:
         )
     if linear.input_first:
         return parts.take("weight", FLOATS, (linear.inputs, linear.outputs))
-    return parts.take("weight", FLOATS, (linear.outputs, linear.inputs)).T
+    return parts.take("weight", FLOATS, (linear.outputs, linear.inputs)).mT
 
 
 def _quantized(parts: Parts, scheme: Scheme) -> Quantized:
@@ -108,9 +108,9 @@ def _bias(parts: Parts) -> np.ndarray | None:
     bias = parts.take("bias", FLOATS, (linear.outputs,))
     if linear.has_bias:
         return bias
-    if (bias != 0).any():  # some GPTQ writers give every module a bias of zeros
+    if faulty := parts.first_failing(bias == 0):  # some GPTQ writers give every module a bias of zeros
         raise ValueError(
-            f"{linear.parts['bias']} has no place in the block that config.json describes, which has no "
+            f"{faulty.parts['bias']} has no place in the block that config.json describes, which has no "
             "biases; check that its model_type belongs to these weights"
         )
     return None

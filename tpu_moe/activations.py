@@ -87,6 +87,29 @@ class SwigluOai(Limited):
         return gate * lax.logistic(self.alpha * gate) * (self._clip(up) + 1.0)
 
 
+@dataclass(frozen=True)
+class Situ(Limited):
+    """`cap(gate, limit) * sigmoid(gate) * cap(up, up_limit)` with `cap(x, c) = c * tanh(x / c)`.
+
+    Kimi-K3's limits are 4 and 25. With no `up_limit`, up is not capped.
+    """
+
+    name = "situ"
+    up_limit: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.up_limit is not None:
+            object.__setattr__(self, "up_limit", checks.number("up_limit", self.up_limit))
+            if self.up_limit <= 0:
+                raise ValueError(f"up_limit is {self.up_limit}; pass a positive number, or None")
+
+    def __call__(self, gate: Array, up: Array) -> Array:
+        if self.up_limit is not None:
+            up = self.up_limit * lax.tanh(up / self.up_limit)
+        return self.limit * lax.tanh(gate / self.limit) * lax.logistic(gate) * up
+
+
 NAMED: dict[str, Activation] = {
     "silu": silu,
     "gelu": gelu,

@@ -38,6 +38,11 @@ def _silu(x: Floats) -> Floats:
     return x * _sigmoid(x)
 
 
+def _situ(gate: Floats, up: Floats, limit: float, up_limit: float | None) -> Floats:
+    capped_up = up if up_limit is None else up_limit * np.tanh(up / up_limit)
+    return limit * np.tanh(gate / limit) * _sigmoid(gate) * capped_up
+
+
 def _swigluoai(gate: Floats, up: Floats, limit: float = 7.0, alpha: float = 1.702) -> Floats:
     gate = np.minimum(gate, limit)
     return gate * _sigmoid(alpha * gate) * (up.clip(-limit, limit) + 1)
@@ -55,6 +60,7 @@ _OF_TWO: dict[str, Callable[..., Floats]] = {
     "swigluoai": _swigluoai,
     "clamped_swiglu": lambda gate, up, limit: _silu(np.minimum(gate, limit)) * up.clip(-limit, limit),
     "swiglustep": lambda gate, up, limit: np.minimum(_silu(gate), limit) * up.clip(-limit, limit),
+    "situ": _situ,
 }
 
 

@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 SIZE_NAMES = {
-    "hidden": ("hidden_size",),
+    "hidden": ("moe_latent_size", "routed_expert_hidden_size", "hidden_size"),
     "intermediate": ("moe_intermediate_size", "intermediate_size"),
-    "num_experts": ("n_routed_experts", "num_experts", "num_local_experts"),
-    "top_k": ("num_experts_per_tok",),
+    "num_experts": ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"),
+    "top_k": ("num_experts_per_tok", "num_experts_per_token", "moe_top_k", "top_k_experts"),
 }
-"""What the families call each size. Where both widths are given, `intermediate_size` is a dense layer's."""
+"""What the families call each size.
+
+The names of a width are no synonyms: beside a narrower one, the last is the model's or a dense layer's.
+"""
 
 LARGEST_COUNT = 2**31 - 1
 
@@ -58,7 +61,7 @@ class LayerShape:
                     f"the config has no {' or '.join(names)}; pass that of a Mixture-of-Experts model"
                 )
             name, value = given[0], config_count(given[0], fields[given[0]])
-            synonyms = (name,) if names == SIZE_NAMES["intermediate"] else names
+            synonyms = (name,) if names in (SIZE_NAMES["hidden"], SIZE_NAMES["intermediate"]) else names
             for path, other in _restatements(fields, synonyms):
                 if other != value:
                     raise ValueError(

@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -257,18 +258,97 @@ def test_the_top_level_quantization_config_wins(tmp_path):
         assert load(tmp_path, tiny.layer(0, linear), settings, config).experts.up.values.dtype == dtype
 
 
-def test_a_quantised_stack_whose_axes_are_in_doubt(tmp_path):
-    """Llama 4's stacks are [E, inputs, outputs] in floats, and 2I = H hides which these are."""
+def test_quantised_stacks_lie_the_same_way_round(tmp_path):
+    """Llama 4's come in both orders. With 2I = H, gate-and-up fits either, and down settles it."""
     tensors = tiny.stacked(tiny.layer(0, tiny.fp8_blocks, shared=tiny.I))
     del tensors[f"{BLOCK}.shared_expert_gate.weight"]
+    config = tiny.CONFIG | {"model_type": "llama4_text", "intermediate_size": tiny.I}
+
+    def experts(*transposed, **replaced):
+        stored = {n: a.mT if n.endswith(transposed) else a for n, a in (tensors | replaced).items()}
+        stored = tiny.renamed(stored, ("mlp.gate", "mlp.router"), ("mlp", "feed_forward"))
+        return load(tmp_path, stored, tiny.FP8, config).experts
+
+    jax.tree.map(np.testing.assert_array_equal, experts("_proj", "_proj_scale_inv"), experts())
+    with pytest.raises(
+        ValueError, match=r"down_proj has shape .* the other way round, .*scale_inv has shape"
+    ):
+        experts("_proj")
+
+
+def test_a_square_quantised_stack_beside_floats_is_in_doubt(tmp_path):
+    """Model Optimizer may leave a stack as floats, whose order then says nothing about the other's."""
+    tensors = tiny.stacked(tiny.layer(shared=tiny.I))
+    del tensors[f"{BLOCK}.shared_expert_gate.weight"]
+    gate_up, down = (f"{BLOCK}.experts.{name}_proj" for name in ("gate_up", "down"))
+    tensors |= {gate_up: tensors[gate_up].astype(jnp.float8_e4m3fn), down: tensors[down].mT}
+    tensors[f"{gate_up}_weight_scale"] = np.ones((), np.float32)
     tensors = tiny.renamed(tensors, ("mlp.gate", "mlp.router"), ("mlp", "feed_forward"))
-    with pytest.raises(ValueError, match="gate_up_proj is a quantised stack"):
-        load(
-            tmp_path,
-            tensors,
-            tiny.FP8,
-            tiny.CONFIG | {"model_type": "llama4_text", "intermediate_size": tiny.I},
-        )
+    config = tiny.CONFIG | {"model_type": "llama4_text", "intermediate_size": tiny.I}
+    with pytest.raises(ValueError, match="with their axes in either order"):
+        load(tmp_path, tensors, MODELOPT | {"ignore": ["shared_expert"]}, config)
+
+
+def test_a_stack_with_one_scale_or_one_for_each_half(tmp_path):
+    tensors = tiny.stacked(tiny.layer(0, tiny.fp8_blocks))
+    halves = np.arange(1, 9, dtype=np.float32).reshape(tiny.E, 2, 1)
+    tensors[f"{BLOCK}.experts.gate_up_proj_scale_inv"] = halves
+    tensors[f"{BLOCK}.experts.down_proj_scale_inv"] = np.array(0.5, np.float32)
+    experts = load(tmp_path, tensors, tiny.FP8 | {"weight_block_size": None}).experts
+    scales = [np.ravel(matrix.scale).tolist() for matrix in (experts.gate, experts.up, experts.down)]
+    assert scales == [[1, 3, 5, 7], [2, 4, 6, 8], [0.5] * 4]
+
+
+def test_int4_in_bytes_must_fit_in_4_bits(tmp_path):
+    def linear(rng, outputs, inputs):
+        return {
+            "weight": np.full((outputs, inputs), -8, np.int8),
+            "weight_scale": np.ones((outputs, 1), "f4"),
+        }
+
+    tensors = tiny.layer(0, linear)
+    tensors[f"{DOWNS[2]}.weight"][3, 3] = 8
+    with pytest.raises(ValueError, match=r"experts\.2\.down_proj\.weight holds values beyond 4 bits"):
+        load(tmp_path, tensors, compressed(int4_group(64, "Linear"), format="int-quantized"))
+
+
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": True}
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [{"down": {"group_size": 96}}, {"proj": {"bits": 4}} | {name: {"group_size": 96} for name in DOWNS}],
+)
+def test_auto_round_takes_a_name_and_then_a_regex(tmp_path, extra):
+    tensors = tiny.layer(0, gptq_96, intermediate=WIDTH)
+    assert load(tmp_path, tensors, AUTO_ROUND | {"extra_config": extra}, WIDE).experts.down.block_shape == (
+        96,
+        1,
+    )
+
+
+def mixed(layers):
+    entries = {name: {"quant_algo": algorithm} for name, algorithm in layers.items()}
+    return MODELOPT | {"quant_algo": "MIXED_PRECISION", "quantized_layers": entries}
+
+
+METHOD_FAULTS = [
+    (AUTO_ROUND | {"packing_format": "auto_round:llm_compressor"}, "packing_format 'auto_round:llm_comp"),
+    (AUTO_ROUND | {"extra_config": {"up": {"data_type": "mx_fp"}}}, "data_type 'mx_fp'"),
+    (AUTO_ROUND | {"extra_config": {"gate_proj": {"bits": 16}}}, "gate_proj.bits excludes it"),
+    (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config"),
+    ({"quant_method": "mxfp8", "weight_block_size": [128, 128]}, "weight_block_size"),
+    (mixed({f"{BLOCK}.experts": "W4A8_AWQ"}), "quant_algo 'W4A8_AWQ'"),
+    (mixed({SHARED: "FP8"}), "quantized_layers omits it"),
+    (mixed({f"{BLOCK}.experts": "FP8", DOWNS[1]: "NVFP4"}), "experts.1.down_proj another scheme"),
+    (MODELOPT | {"quant_algo": "MIXED_PRECISION"}, "quantized_layers is missing"),
+]
+
+
+@pytest.mark.parametrize(("settings", "message"), METHOD_FAULTS)
+def test_method_faults(tmp_path, settings, message):
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path, tiny.layer(0, tiny.gptq), settings)
 
 
 def test_joined_halves_whose_blocks_are_in_doubt(tmp_path):

@@ -20,7 +20,7 @@ CONFIG = {
 }
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 DTYPE_NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3"}
-DTYPE_NAMES |= {"int64": "I64", "int32": "I32", "int8": "I8", "uint8": "U8"}
+DTYPE_NAMES |= {"int64": "I64", "int32": "I32", "int8": "I8", "uint8": "U8", "float8_e8m0fnu": "F8_E8M0"}
 INDEX = "model.safetensors.index.json"
 
 

@@ -24,11 +24,12 @@ from tpu_moe.checkpoints.schemes import (
 
 CLASSES = ("Linear", "Module")  # torch.nn.Linear and its base
 PACKED, NVFP4, MXFP4 = "pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized"
+MXFP8 = "mxfp8-quantized"
 FORMATS = {
-    ("int", 4): [PACKED],
+    ("int", 4): [PACKED, "int-quantized", "naive-quantized"],
     ("int", 8): [PACKED, "int-quantized", "naive-quantized"],
     ("float", 4): [NVFP4, MXFP4],
-    ("float", 8): ["float-quantized", "naive-quantized"],
+    ("float", 8): ["float-quantized", "naive-quantized", MXFP8],
 }
 """The formats that can hold each type and width of weight."""
 
@@ -74,7 +75,9 @@ def compressed_tensors(settings: Fields) -> SchemeFinder:
         if group.get("weights") is None:
             return Scheme(None, f"the config's {group.path} targets it and quantises no weights")
         # The library quantises only nn.Linear, which a stack of experts is not.
-        may_be_skipped = linear.stack is not None or any(map(ignored.by_name, linear.aliases))
+        may_be_skipped = linear.stack is not None or (
+            linear.may_be_floats and any(map(ignored.by_name, linear.aliases))
+        )
         return Scheme(decoder_of(group), f"the config's {group.path} targets it", may_be_skipped)
 
     return scheme_of
@@ -103,14 +106,18 @@ def _decoder(group: Fields, model_format: str) -> Decoder:
     default = model_format if model_format in possible else _implied_format(group, kind, bits, block)
     format = setting(group, "format", possible, default)
 
-    if format in (NVFP4, MXFP4):
+    if format in (NVFP4, MXFP4, MXFP8):
         setting(weights, "group_size", [16 if format == NVFP4 else 32])
     if format != NVFP4 and strategy == "tensor_group":
         raise weights.error("strategy", UNSUPPORTED)
     if kind == "float":
         setting(weights, "symmetric", [True], True)
-        fp4 = {NVFP4: formats.compressed_nvfp4, MXFP4: formats.compressed_mxfp4}
-        return fp4.get(format) or formats.Fp8(block)
+        grouped: dict[str, Decoder] = {
+            NVFP4: formats.compressed_nvfp4,
+            MXFP4: formats.compressed_mxfp4,
+            MXFP8: formats.MXFP8,
+        }
+        return grouped.get(format) or formats.Fp8(block)
 
     is_symmetric = weights.flag("symmetric", True)
     if format == PACKED and not is_symmetric and strategy not in ("group", "channel"):
@@ -135,8 +142,11 @@ def _strategy(weights: Fields) -> tuple[str, Block]:
 
 def _implied_format(group: Fields, kind: str, bits: int, block: Block) -> str:
     """What the library picks for a group that states no format."""
+    if kind == "float" and bits == 8:
+        has_exponents = group.child("weights").text("scale_dtype", "").endswith("uint8")
+        return MXFP8 if has_exponents and block == (32, 1) else "float-quantized"
     if kind == "float":
-        return "float-quantized" if bits == 8 else NVFP4 if block[0] == 16 else MXFP4
+        return NVFP4 if block[0] == 16 else MXFP4
     inputs = group.child("input_activations")
     if bits == 4 or not inputs.values:
         return PACKED

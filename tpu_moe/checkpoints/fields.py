@@ -61,11 +61,16 @@ class Fields:
         value = self._typed(name, default, (int,), f"an integer, {at_least} or more")
         return value if self.get(name) is None else config_count(self.key(name), value, at_least=at_least)
 
-    def number(self, name: str) -> float:
-        value = self._typed(name, REQUIRED, (int, float), "a number")
+    def number(self, name: str, default: Any = REQUIRED) -> float:
+        value = self._typed(name, default, (int, float), "a number")
         if not abs(value) <= sys.float_info.max:
             raise self.error(name, "write a finite number")
         return float(value)
+
+    def positive(self, name: str) -> float:
+        if (value := self.number(name)) <= 0:
+            raise self.error(name, "write a positive number")
+        return value
 
     def flag(self, name: str, default: bool) -> bool:
         return self._typed(name, default, (bool,), "true or false")

@@ -28,6 +28,7 @@ DTYPES = {
     "F16": jnp.float16,
     "BF16": jnp.bfloat16,
     "F8_E4M3": jnp.float8_e4m3fn,
+    "F8_E8M0": jnp.float8_e8m0fnu,
     "I64": np.int64,
     "I32": jnp.int32,
     "I8": jnp.int8,
@@ -90,8 +91,8 @@ class Checkpoint:
             self._revision = config.parent.name
         self.config = shapes.read_config(config)
 
-    def tensor(self, name: str, block: str) -> Tensor:
-        """A tensor of the block whose names start with `block`."""
+    def tensor(self, name: str, block: tuple[str, ...]) -> Tensor:
+        """A tensor of the block whose names start with one of `block`."""
         file = self.names[name]
         if name not in (header := self._header(file)):
             raise ValueError(f"the index puts {name} in {file}, which lacks it; download {self.source} again")

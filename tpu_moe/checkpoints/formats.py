@@ -4,6 +4,7 @@ Unless a format says otherwise, an expert's tensors are `[outputs, inputs]`, and
 that share a word is in its lowest bits.
 """
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,7 @@ Block = tuple[int | None, int | None]  # the (inputs, outputs) that share a scal
 
 PER_TENSOR: Block = None, None
 PER_CHANNEL: Block = None, 1
+EXPONENTS = ("F8_E8M0", "U8")  # scales that are powers of two, 2^(byte - 127)
 UNSIGNED = {4: np.dtype(jnp.uint4), 8: np.dtype(jnp.uint8)}
 SIGNED = {4: np.dtype(jnp.int4), 8: np.dtype(jnp.int8)}
 FP4 = np.dtype(jnp.float4_e2m1fn)
@@ -28,13 +30,23 @@ FP4 = np.dtype(jnp.float4_e2m1fn)
 @dataclass(frozen=True)
 class Fp8:
     block: Block
+    scale_dtypes: tuple[str, ...] = FLOATS
+    may_be_per_tensor: bool = False  # the config leaves it open, and a single scale means one thing only
 
     def __call__(self, parts: Parts) -> Quantized:
-        block = _sized(self.block, parts)
         values = parts.take("weight", ["F8_E4M3"], (parts.outputs, parts.inputs))
-        # weight_scale_inv is a multiplier, like weight_scale.
-        name = "weight_scale_inv" if "weight_scale_inv" in parts else "weight_scale"
-        return _quantized(values.mT, _scales(parts, name, FLOATS, block), block)
+        name, half = _scale_part(parts), parts.linear.columns
+        shape = parts.shape(name)
+        if self.block == PER_TENSOR and half is not None and half.step is None and shape == (2, 1):
+            block = parts.inputs, parts.outputs // 2  # transformers gives gate and up a scale each
+        elif self.may_be_per_tensor and shape is not None and math.prod(shape) == 1:
+            block = _sized(PER_TENSOR, parts)
+        else:
+            block = _sized(self.block, parts)
+        return _quantized(values.mT, _scales(parts, name, self.scale_dtypes, block), block)
+
+
+MXFP8 = Fp8((32, 1), EXPONENTS)
 
 
 @dataclass(frozen=True)
@@ -147,7 +159,11 @@ def gpt_oss_mxfp4(parts: Parts) -> Quantized:
 
 
 def compressed_mxfp4(parts: Parts) -> Quantized:
-    return _fp4(parts, "weight_packed", 32, None)
+    return _fp4(parts, "weight_packed", 32, ["U8"])
+
+
+def deepseek_fp4(parts: Parts) -> Quantized:
+    return _fp4(parts, "weight", 32, (*EXPONENTS, *FLOATS), code_dtypes=("I8", "U8"))
 
 
 def compressed_nvfp4(parts: Parts) -> Quantized:
@@ -159,11 +175,11 @@ def compressed_nvfp4(parts: Parts) -> Quantized:
             f"{faulty.parts['weight_global_scale']} is {divisor[~is_sound][0]}, whose reciprocal is no "
             "normal float32; quantise the model again"
         )
-    return _fp4(parts, "weight_packed", 16, 1 / divisor)
+    return _fp4(parts, "weight_packed", 16, ["F8_E4M3"], 1 / divisor)
 
 
 def model_optimizer_nvfp4(parts: Parts) -> Quantized:
-    return _fp4(parts, "weight", 16, _scalar(parts, "weight_scale_2"))
+    return _fp4(parts, "weight", 16, ["F8_E4M3"], _scalar(parts, "weight_scale_2"))
 
 
 def _sized(block: Block, parts: Parts) -> tuple[int, int]:
@@ -179,7 +195,8 @@ def _sized(block: Block, parts: Parts) -> tuple[int, int]:
 def _check_halves(linear: Linear, block: int) -> None:
     """Refuses gate and up in one tensor if its scales would fit blocks that restart at the up half too."""
     half = linear.outputs // 2
-    if linear.columns is not None and half % block and 2 * _blocks(half, block) == _blocks(2 * half, block):
+    is_in_halves = linear.columns is not None and linear.columns.step is None
+    if is_in_halves and half % block and 2 * _blocks(half, block) == _blocks(2 * half, block):
         raise ValueError(
             f"{linear.name} joins gate and up, {half} outputs each, and does not say whether its blocks of "
             f"{block} start again at the up half; load a release that stores them apart"
@@ -191,13 +208,16 @@ def _quantized(values: Any, scale: np.ndarray, block: tuple[int, int], **others:
     return Quantized.unchecked(values, scale, block_shape=block, **others)
 
 
-def _fp4(parts: Parts, part: str, group: int, global_scale: np.ndarray | None) -> Quantized:
-    """NVFP4 if there is a global scale, and otherwise MXFP4."""
-    packed = parts.take(part, ["U8"], (parts.outputs, _blocks(parts.inputs, 2)))
-    if global_scale is None:
-        scale = _scales(parts, "weight_scale", ["U8"], (group, 1)).view(jnp.float8_e8m0fnu)
-    else:
-        scale = _scales(parts, "weight_scale", ["F8_E4M3"], (group, 1))
+def _fp4(
+    parts: Parts,
+    part: str,
+    group: int,
+    scale_dtypes: Collection[str],
+    global_scale: np.ndarray | None = None,
+    code_dtypes: Collection[str] = ("U8",),
+) -> Quantized:
+    packed = parts.take(part, code_dtypes, (parts.outputs, _blocks(parts.inputs, 2))).view(np.uint8)
+    scale = _scales(parts, _scale_part(parts), scale_dtypes, (group, 1))
     values = paired_rows(packed.mT, FP4)[..., : parts.inputs, :]
     return _quantized(values, scale, (group, 1), global_scale=global_scale)
 
@@ -233,7 +253,15 @@ def _scales(parts: Parts, part: str, dtypes: Collection[str], block: tuple[int, 
     """One value for each block, as `[input blocks, output blocks]`. Writers may drop trailing axes of 1."""
     grid = _blocks(parts.outputs, block[1]), _blocks(parts.inputs, block[0])
     squeezed = [grid[:1]] * (grid[1] == 1) + [()] * (grid == (1, 1))
-    return parts.take(part, dtypes, grid, *squeezed).mT
+    if parts.linear.is_transposed and 1 in grid:  # fbgemm transposes a weight, but not always its scales
+        squeezed.append(grid[::-1])
+    scales = parts.take(part, dtypes, grid, *squeezed).mT
+    return scales.view(jnp.float8_e8m0fnu) if scales.dtype == np.uint8 else scales
+
+
+def _scale_part(parts: Parts) -> str:
+    """Writers differ in the name alone: weight_scale_inv is a multiplier too."""
+    return next(filter(parts.__contains__, ("weight_scale_inv", "scale")), "weight_scale")
 
 
 def _scalar(parts: Parts, part: str) -> np.ndarray:

@@ -10,7 +10,7 @@ from tpu_moe.checkpoints.files import Checkpoint, Tensor, read_stacked
 
 FLOATS = ("BF16", "F16", "F32")
 
-Role = Literal["router", "routed", "shared"]  # a shared expert's gate counts as a router
+Role = Literal["routed", "shared", "other"]  # the others are the router, gates and latent projections
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,7 @@ class Linear:
     """A map from `inputs` to `outputs` columns, alone or as one expert of a stack."""
 
     checkpoint: Checkpoint
-    block: str  # what the names of the block's tensors start with
+    block: tuple[str, ...]  # what the names of the block's tensors start with
     name: str
     aliases: tuple[str, ...]  # its other names in transformers, which a quantisation config may use
     role: Role
@@ -27,8 +27,22 @@ class Linear:
     outputs: int
     has_bias: bool
     stack: tuple[int, int] | None = None  # (this expert, the number of experts)
-    input_first: bool = False  # a float weight is [inputs, outputs]
+    is_transposed: bool = False  # each of an expert's tensors has its axes in reverse order
     columns: slice | None = None  # the gate's or the up's outputs, where one tensor holds both
+
+    @property
+    def may_be_floats(self) -> bool:
+        """From the tensors' names alone, which need no download."""
+        return "weight" in self.parts and not self.parts.keys() & {
+            "weight_scale",
+            "weight_scale_inv",
+            "scale",
+        }
+
+    @property
+    def all_experts(self) -> str:
+        """The one module that holds the routed experts in transformers."""
+        return self.block[0].removesuffix("experts.") + "experts"
 
     def tensor(self, part: str) -> Tensor:
         return self.checkpoint.tensor(self.parts[part], self.block)
@@ -51,6 +65,13 @@ class Parts:
 
     def dtype(self, part: str) -> str | None:
         return self.linear.tensor(part).dtype if part in self else None
+
+    def shape(self, part: str) -> tuple[int, ...] | None:
+        """Of one expert's tensor, with its axes in the format's order."""
+        if part not in self:
+            return None
+        shape = self.linear.tensor(part).shape[self.linear.stack is not None :]
+        return shape[::-1] if self.linear.is_transposed else shape
 
     def first_failing(self, is_sound: np.ndarray) -> Linear | None:
         """From a check of an array that `take` gave."""
@@ -76,14 +97,18 @@ class Parts:
                 f"{name} has dtype {tensor.dtype}, but config.json calls for {' or '.join(dtypes)}; "
                 "check its quantization_config"
             )
+        step = -1 if linear.is_transposed else 1
         leading = () if linear.stack is None else linear.stack[1:]
-        if tensor.shape not in [(*leading, *shape) for shape in shapes]:
+        allowed = [(*leading, *shape[::step]) for shape in shapes]
+        if leading and () in shapes and tensor.shape in ((), (1,)):  # one value for the whole stack
+            return np.broadcast_to(tensor.view().reshape(()), (len(self._linears), *shapes[0]))
+        if tensor.shape not in allowed:
             raise ValueError(
-                f"{name} has shape {tensor.shape}, but config.json calls for {(*leading, *shapes[0])}; "
+                f"{name} has shape {tensor.shape}, but config.json calls for {allowed[0]}; "
                 "check that it belongs to these weights"
             )
         if linear.stack is None:
             array = read_stacked([each.tensor(part) for each in self._linears])
         else:
             array = tensor.view()[linear.stack[0] :][: len(self._linears)]
-        return array.reshape(-1, *shapes[0])
+        return array.reshape(-1, *shapes[0][::step]).transpose(0, *range(1, len(shapes[0]) + 1)[::step])

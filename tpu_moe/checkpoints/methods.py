@@ -1,8 +1,7 @@
 """For each `quant_method`, which scheme a module has, by the rules of the library that owns the method."""
 
-import fnmatch
+import functools
 import itertools
-import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,10 +9,11 @@ from tpu_moe.checkpoints import formats
 from tpu_moe.checkpoints.compressed_tensors import compressed_tensors
 from tpu_moe.checkpoints.config import BlockConfig
 from tpu_moe.checkpoints.families import GPT_OSS
-from tpu_moe.checkpoints.fields import Fields
+from tpu_moe.checkpoints.fields import REQUIRED, Fields
 from tpu_moe.checkpoints.files import Checkpoint
 from tpu_moe.checkpoints.formats import Decoder
 from tpu_moe.checkpoints.linear import FLOATS, Linear, Parts
+from tpu_moe.checkpoints.model_optimizer import model_optimizer
 from tpu_moe.checkpoints.schemes import (
     UNSUPPORTED,
     Scheme,
@@ -32,18 +32,29 @@ FP8_ACTIVATION_KEYS = ("swiglu_limit", "swiglu_alpha", "mlp_gate_softcap", "hidd
 BITS, GROUP_SIZE, FORMAT = ("bits", "w_bit"), ("group_size", "q_group_size"), ("checkpoint_format", "format")
 GPTQ_KEYS = BITS, GROUP_SIZE, FORMAT, ("sym",), ("desc_act",), ("dynamic",)
 
+AUTO_ROUND_PACKINGS = {
+    "auto": "gptq",
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
+    "auto_round": "gptq_v2",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round:auto_awq": "awq",
+    "auto_round:awq": "awq",
+}
+
 
 def scheme_finder(checkpoint: Checkpoint, config: BlockConfig) -> SchemeFinder:
     method = METHODS[_method_of(config.quantization)] if config.quantization.values else _undeclared
     scheme_of = method(checkpoint, config)
 
-    def unless_float_router(linear: Linear) -> Scheme:
+    def unless_passed_over(linear: Linear) -> Scheme:
         # Configs need not exclude a router: in most models it is no nn.Linear, so quantisers pass over it.
-        if linear.role == "router" and Parts([linear]).dtype("weight") in FLOATS:
-            return Scheme(None, "it is a router")
+        # Kimi-K3's does not exclude its latent projections either.
+        if linear.role == "other" and Parts([linear]).dtype("weight") in FLOATS:
+            return Scheme(None, "it is no expert")
         return scheme_of(linear)
 
-    return unless_float_router
+    return unless_passed_over
 
 
 def _method_of(settings: Fields) -> str:
@@ -64,23 +75,50 @@ def _undeclared(checkpoint: Checkpoint, config: BlockConfig) -> SchemeFinder:
     file = checkpoint.side_config("hf_quant_config.json")
     if file is None or (settings := file.child("quantization")).get("quant_algo") is None:
         return lambda _: Scheme(None, "config.json has no quantization_config")
-    scheme_of = _model_optimizer(settings)
+    scheme_of = model_optimizer(settings)
     # transformers never opens that file, so it may linger beside weights that are floats again.
     return lambda linear: replace(scheme_of(linear), may_be_skipped=True)
 
 
 def _fp8(checkpoint: Checkpoint, config: BlockConfig) -> SchemeFinder:
+    settings = config.quantization
+    setting(settings, "scale_fmt", ["float", "ue8m0"], "float")
+    scale_dtypes = (*FLOATS, *formats.EXPONENTS)
+    if settings.get("weight_block_size") is not None:
+        decoder = formats.Fp8(block_setting(settings, "weight_block_size"), scale_dtypes)
+    elif "weight_block_size" in settings.values:
+        decoder = formats.Fp8(formats.PER_TENSOR, scale_dtypes)
+    else:  # transformers' default is blocks, and vLLM's is a scale for the tensor
+        decoder = formats.Fp8((128, 128), scale_dtypes, may_be_per_tensor=True)
+    others = routed = _fp8_rule(config, decoder)
+    owner = settings.over(config.fields) if "expert_dtype" in config.family.settings else settings
+    if setting(owner, "expert_dtype", ["fp8", "fp4"], "fp8") == "fp4":
+        routed = _fp8_rule(config, formats.deepseek_fp4)
+    # Model Optimizer may have quantised some modules again, and left the rest as they were.
+    again = None if settings.get("quant_algo") is None else model_optimizer(settings)
+
+    def scheme_of(linear: Linear) -> Scheme:
+        if again is not None and (scheme := again(linear)).decoder is not None:
+            return scheme
+        return (routed if linear.role == "routed" else others)(linear)
+
+    return scheme_of
+
+
+def _mxfp8(checkpoint: Checkpoint, config: BlockConfig) -> SchemeFinder:
+    settings, name = config.quantization, "weight_block_size"
+    if settings.get(name) is not None and block_setting(settings, name) != formats.MXFP8.block:
+        raise settings.error(name, "MXFP8's is [1, 32]")
+    setting(settings, "expert_dtype", ["fp8"], "fp8")
+    return _fp8_rule(config, formats.MXFP8)
+
+
+def _fp8_rule(config: BlockConfig, decoder: Decoder) -> SchemeFinder:
     config.fields.refuse(
-        *(name for name in FP8_ACTIVATION_KEYS if name not in config.family.settings),
+        *(name for name in FP8_ACTIVATION_KEYS if name not in config.family.defaults().values),
         because="transformers applies it to this family in fp8 but not in floats, so remove it",
     )
-    settings = config.quantization
-    setting(settings, "expert_dtype", ["fp8"], "fp8")
-    setting(settings, "scale_fmt", ["float", "ue8m0"], "float")
-    block = formats.PER_TENSOR
-    if settings.get("weight_block_size") is not None:
-        block = block_setting(settings, "weight_block_size")
-    return _transformers_rule(settings, formats.Fp8(block), "modules_to_not_convert", "ignored_layers")
+    return _transformers_rule(config.quantization, decoder, "modules_to_not_convert", "ignored_layers")
 
 
 def _fbgemm_fp8(checkpoint: Checkpoint, config: BlockConfig) -> SchemeFinder:
@@ -94,8 +132,15 @@ def _fbgemm_fp8(checkpoint: Checkpoint, config: BlockConfig) -> SchemeFinder:
 
 def _mxfp4(checkpoint: Checkpoint, config: BlockConfig) -> SchemeFinder:
     scheme_of = _transformers_rule(config.quantization, formats.gpt_oss_mxfp4, "modules_to_not_convert")
-    elsewhere = Scheme(None, "quant_method mxfp4 applies only to gpt-oss's experts")
-    return lambda linear: scheme_of(linear) if config.family is GPT_OSS and linear.stack else elsewhere
+
+    def if_routed(linear: Linear) -> Scheme:
+        if linear.role != "routed":
+            return Scheme(None, "quant_method mxfp4 applies only to routed experts")
+        # transformers itself converts only gpt-oss's stacks.
+        is_certain = config.family is GPT_OSS and linear.stack is not None
+        return scheme_of(linear) if is_certain else replace(scheme_of(linear), may_be_skipped=True)
+
+    return if_routed
 
 
 def _transformers_rule(settings: Fields, decoder: Decoder, *names: str) -> SchemeFinder:
@@ -105,17 +150,18 @@ def _transformers_rule(settings: Fields, decoder: Decoder, *names: str) -> Schem
     alternatives = "|".join(f"(?:{entry})" for entry in entries) or "(?!)"
     leading = settings.regex(name, rf"(?:{alternatives})(?:$|(?=\.)|(?<=\.))")
 
+    @functools.cache
     def is_listed(module: str) -> bool:
         return module.endswith(entries) or leading.match(module) is not None
 
     def scheme_of(linear: Linear) -> Scheme:
         # In transformers, all the routed experts are one module.
-        module = f"{linear.block}experts" if linear.role == "routed" else linear.name
+        module = linear.all_experts if linear.role == "routed" else linear.name
         return scheme_unless_listed(
             decoder,
             settings.key(name),
             is_listed=is_listed(module) or linear.name in entries,
-            may_be_skipped=any(map(is_listed, (linear.name, *linear.aliases))),
+            may_be_skipped=linear.may_be_floats and any(map(is_listed, (linear.name, *linear.aliases))),
         )
 
     return scheme_of
@@ -201,35 +247,47 @@ def _merged(settings: Fields, beside: Fields) -> Fields:
     return settings.without_nulls().over(beside)
 
 
-def _model_optimizer(settings: Fields) -> SchemeFinder:
-    decoder: Decoder = formats.Fp8(formats.PER_TENSOR)
-    if setting(settings, "quant_algo", ["nvfp4", "fp8"]) == "nvfp4":
-        decoder = formats.model_optimizer_nvfp4
-        groups = settings.child("config_groups")
-        for fields in settings, *(groups.child(group).child("weights") for group in groups):
-            setting(fields, "group_size", [16], 16)
-    name = settings.first("ignore", "exclude_modules")
-    # Entries are shell wildcards. Older exports name a parent module, or leave out the leading components.
-    wildcards = [fnmatch.translate(f"*.{entry}.*") for entry in settings.list_of(name, str)]
-    listed = re.compile("|".join(wildcards) or "(?!)")
+def _auto_round(checkpoint: Checkpoint, config: BlockConfig) -> SchemeFinder:
+    """In `extra_config`, a module's own name wins; or else the first regex that is found in it."""
+    settings = config.quantization
+    packing = setting(settings, "packing_format", list(AUTO_ROUND_PACKINGS), "auto_round:auto_gptq")
+    extra = settings.child("extra_config")
+    entries = {key: extra.child(key, REQUIRED).without_nulls() for key in extra}
+    patterns = [(extra.regex(key, key), entry) for key, entry in entries.items() if entry.values]
 
-    def scheme_of(linear: Linear) -> Scheme:
-        is_listed, *by_alias = (listed.match(f".{n}.") is not None for n in (linear.name, *linear.aliases))
-        may_be_skipped = any(by_alias) or linear.stack is not None
-        return scheme_unless_listed(
-            decoder, settings.key(name), is_listed=is_listed, may_be_skipped=may_be_skipped
+    @functools.cache
+    def scheme_for(entry: Fields | None) -> Scheme:
+        own = settings if entry is None else entry.over(settings)
+        own.refuse("rotation_config", "hadamard_config", "dynamic", because=UNSUPPORTED)
+        if own.count("bits") >= 16:
+            return Scheme(None, f"the config's {own.key('bits')} excludes it")
+        setting(own, "data_type", ["int"], "int")
+        group_size, layout = group_setting(own, "group_size", 128), AUTO_ROUND_PACKINGS[packing]
+        bits = setting(own, "bits", [4] if layout == "awq" else [4, 8])
+        decoder: Decoder = formats.Awq(group_size)
+        if layout != "awq":
+            decoder = formats.Gptq(bits, group_size, own.flag("sym", True), False, layout == "gptq")
+        # Which blocks and modules are quantised at all is partly written in the quantiser's code.
+        return Scheme(decoder, f"the config's {extra.path} does not exclude it", may_be_skipped=True)
+
+    def entry_of(module: str) -> Fields | None:
+        return entries.get(module) or next(
+            (entry for pattern, entry in patterns if pattern.search(module)), None
         )
 
-    return scheme_of
+    scheme_for(None)  # unknown settings are refused before any weights are downloaded
+    return lambda linear: scheme_for(entries.get(linear.name) or by_any_name(linear, entry_of, extra.path))
 
 
 METHODS: dict[str, Callable[[Checkpoint, BlockConfig], SchemeFinder]] = {
     "fp8": _fp8,
+    "mxfp8": _mxfp8,
     "fbgemm_fp8": _fbgemm_fp8,
     "gptq": _gptq,
     "awq": _awq,
     "compressed-tensors": lambda _, config: compressed_tensors(config.quantization),
     "mxfp4": _mxfp4,
-    "modelopt": lambda _, config: _model_optimizer(config.quantization),
+    "modelopt": lambda _, config: model_optimizer(config.quantization),
+    "auto-round": _auto_round,
 }
 """By the config's `quant_method`."""

@@ -1,116 +1,132 @@
-"""Finds the linear maps of one layer's MoE block among a checkpoint's names."""
+"""Finds the parts of one layer's MoE block among its tensors."""
 
-import itertools
 import math
-import re
-from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tpu_moe.checkpoints.config import BlockConfig
-from tpu_moe.checkpoints.families import LAYER_PREFIXES, PROJECTIONS, Family
+from tpu_moe.checkpoints.families import LAYER_PREFIXES
+from tpu_moe.checkpoints.family import Layout
 from tpu_moe.checkpoints.files import Checkpoint
+from tpu_moe.checkpoints.layers import check_has_experts
 from tpu_moe.checkpoints.linear import Linear, Role
-
-_IN_LAYER = re.compile(rf"({'|'.join(map(re.escape, LAYER_PREFIXES))})\.(\d+)\.(.*)")
-# A stack's bias and scales follow an underscore and not a dot, as in "experts.down_proj_bias".
-_IN_STACK = re.compile(r"(experts\.(?:gate_up|down)_proj)(?:_(\w+))?")
+from tpu_moe.checkpoints.names import BlockNames, find_block
 
 
 class Expert(NamedTuple):
-    gate: Linear
+    gate: Linear | None
     up: Linear
     down: Linear
 
     def projections(self) -> dict[str, Linear]:
-        return self._asdict()
+        return {name: linear for name, linear in zip(self._fields, self, strict=True) if linear is not None}
 
 
 @dataclass(frozen=True)
 class BlockModules:
-    router: Linear
-    choice_bias: Linear | None  # it has only the part "bias"
     experts: list[Expert]
     shared: Expert | None
-    shared_gate: Linear | None
+    # By their fields of `MoeBlock`. A vector or a table has the one part "weight".
+    maps: dict[str, Linear]
+    vectors: dict[str, Linear]
+    expert_table: Linear | None
 
     def linears(self) -> list[Linear]:
         """Every map with a weight. A stack, which all the experts share, comes once."""
-        maps = *itertools.chain(*self.experts), *(self.shared or ()), self.shared_gate, self.router
-        return list({linear.name: linear for linear in maps if linear is not None}.values())
+        maps = [linear for expert in (*self.experts, self.shared or ()) for linear in expert]
+        return list({m.name: m for m in (*maps, *self.maps.values()) if m is not None}.values())
 
 
 def find_modules(checkpoint: Checkpoint, config: BlockConfig, layer: int) -> BlockModules:
-    family, shape = config.family, config.shape
-    prefix, modules = _tensors_of_block(checkpoint, family, layer)
-    hidden, intermediate, num_experts = shape.hidden, shape.intermediate, shape.num_experts
+    family, shape, hidden = config.family, config.shape, config.model_width
+    names = find_block(checkpoint, config, layer)
+    modules = names.modules
+    common: dict[str, Any] = {
+        "checkpoint": checkpoint,
+        "block": names.prefixes,
+        "has_bias": family.has_biases,
+    }
 
     def linear(name: str, role: Role, inputs: int, outputs: int) -> Linear:
         return Linear(
-            checkpoint=checkpoint,
-            block=prefix,
-            name=prefix + name,
-            aliases=_aliases(family, prefix, name),
+            **common,
+            name=names.full(name),
+            aliases=names.aliases(name),
             role=role,
             parts=modules.pop(name, {}),
             inputs=inputs,
             outputs=outputs,
-            has_bias=family.has_biases,
         )
 
-    def unstacked(name: str, role: Role, projections: tuple[str, str, str], width: int) -> Expert:
-        sizes = (hidden, width), (hidden, width), (width, hidden)
-        return Expert._make(
-            linear(f"{name}.{projection}", role, *size)
-            for projection, size in zip(projections, sizes, strict=True)
+    def tensor(alternatives: tuple[str, ...], rows: int, columns: int) -> Linear:
+        name, parts = names.pop_tensor(alternatives)
+        return Linear(
+            **common, name=name, aliases=(), role="other", parts=parts, inputs=rows, outputs=columns
         )
 
-    def stacked(gate_up: Linear, down: Linear, expert: int) -> Expert:
-        halves = slice(0, intermediate), slice(intermediate, None)
+    def expert(parent: str, layouts: tuple[Layout, ...], role: Role, inputs: int, width: int) -> Expert:
+        gate, up, down = next((each for each in layouts if parent + each[1] in modules), layouts[0])
+        last = linear(parent + down, role, width, inputs)
+        if gate != up:
+            first = None if gate is None else linear(parent + gate, role, inputs, width)
+            return Expert(first, linear(parent + up, role, inputs, width), last)
+        joined = linear(parent + up, role, inputs, 2 * width)
+        halves = slice(0, width), slice(width, None)
         if family.interleaved:
             halves = slice(0, None, 2), slice(1, None, 2)
-        return Expert._make(
-            replace(
-                whole, columns=columns, stack=(expert, num_experts), input_first=family.stacks_input_first
-            )
-            for whole, columns in zip((gate_up, gate_up, down), (*halves, None), strict=True)
-        )
+        return Expert(replace(joined, columns=halves[0]), replace(joined, columns=halves[1]), last)
 
-    router = linear(
-        next(filter(modules.__contains__, family.routers), family.routers[0]), "router", hidden, num_experts
-    )
-    choice_bias = None
-    if family.choice_bias is not None:
-        name = router.parts.pop(family.choice_bias, None)
-        choice_bias = replace(
-            router, name=f"{router.name}.{family.choice_bias}", parts={} if name is None else {"bias": name}
-        )
+    # These come first, since some lie among the router's own tensors.
+    lengths = {"router_norm": hidden, "input_norm": hidden, "expert_scale": shape.num_experts}
+    if config.has_latent_norm:
+        lengths["latent_norm"] = shape.hidden
+    vectors = {
+        key: tensor((name,), 1, lengths[key]) for key, name in family.vectors.items() if key in lengths
+    }
+    table = None
+    if config.hashed_tokens:
+        table = tensor((str(family.expert_table),), config.hashed_tokens, shape.top_k)
+    elif family.choice_biases:
+        vectors["choice_bias"] = tensor(family.choice_biases, 1, shape.num_experts)
+
+    router = next(filter(modules.__contains__, family.routers), family.routers[0])
+    maps = {"router": linear(router, "other", hidden, shape.num_experts)}
+    if family.latent is not None and config.is_latent:
+        maps["to_latent"] = linear(family.latent[0], "other", hidden, shape.hidden)
+        maps["from_latent"] = linear(family.latent[1], "other", shape.hidden, hidden)
 
     # Both branches check the count first, so that an absurd one costs no time or memory.
-    if stack := next((names for names in family.stacks if names[0] in modules), None):
-        gate_up = linear(stack[0], "routed", hidden, 2 * intermediate)
-        down = linear(stack[1], "routed", intermediate, hidden)
-        largest = max(gate_up.parts, key=lambda part: math.prod(gate_up.tensor(part).shape))
-        stored = gate_up.tensor(largest).shape
-        _check_expert_count(gate_up.parts[largest], stored[0] if stored and all(stored) else 0, num_experts)
-        experts = [stacked(gate_up, down, expert) for expert in range(num_experts)]
+    count, sizes = shape.num_experts, (shape.hidden, shape.intermediate)
+    if any(up in modules for _, up, _ in family.stacks):
+        stacks = expert("", family.stacks, "routed", *sizes)
+        largest = max(stacks.up.parts, key=lambda part: math.prod(stacks.up.tensor(part).shape))
+        stored = stacks.up.tensor(largest).shape
+        _check_expert_count(stacks.up.parts[largest], stored[0] if stored and all(stored) else 0, count)
+        experts = [Expert._make(s and replace(s, stack=(e, count)) for s in stacks) for e in range(count)]
     else:
         numbers = {name.split(".")[1] for name in modules if name.startswith("experts.")}
-        _check_expert_count(f"{prefix}experts", len(numbers), num_experts)
-        experts = [
-            unstacked(f"experts.{e}", "routed", family.projections, intermediate) for e in range(num_experts)
-        ]
+        _check_expert_count(names.full("experts"), len(numbers), count)
+        experts = [expert(f"experts.{e}.", family.projections, "routed", *sizes) for e in range(count)]
 
-    shared = shared_gate = None
+    shared = None
     if config.shared_width:
-        shared = unstacked(str(family.shared), "shared", PROJECTIONS, config.shared_width)
-        shared_gate = None if family.shared_gate is None else linear(family.shared_gate, "router", hidden, 1)
+        parent = _first_parent(names, family.shared_experts)
+        shared = expert(f"{parent}.", family.projections, "shared", hidden, config.shared_width)
+        if family.shared_gate is not None:
+            maps["shared_gate"] = linear(family.shared_gate, "other", hidden, 1)
     if modules:
         raise ValueError(
-            f"{prefix}{min(modules)} has no place in the block that config.json describes, and the result "
-            "would be wrong without it; check that the config belongs to these weights"
+            f"{min(name for parts in modules.values() for name in parts.values())} has no place in the block "
+            "that config.json describes, and the result would be wrong without it; check that the config "
+            "belongs to these weights"
         )
-    return BlockModules(router, choice_bias, experts, shared, shared_gate)
+    check_has_experts(family, config.fields, layer, is_draft=names.layers not in LAYER_PREFIXES)
+    return BlockModules(experts, shared, maps, vectors, table)
+
+
+def _first_parent(names: BlockNames, alternatives: tuple[str, ...]) -> str:
+    present = {module.partition(".")[0] for module in names.modules}
+    return next(filter(present.__contains__, alternatives), alternatives[0])
 
 
 def _check_expert_count(name: str, found: int, expected: int) -> None:
@@ -119,71 +135,3 @@ def _check_expert_count(name: str, found: int, expected: int) -> None:
             f"{name} holds {found} experts, but config.json calls for {expected}; "
             "check that it belongs to these weights"
         )
-
-
-def _aliases(family: Family, prefix: str, module: str) -> tuple[str, ...]:
-    """transformers renames modules as it loads and saves them, and quantisers record the names in memory."""
-    layers, number, _ = prefix.removesuffix(".").rsplit(".", 2)
-    parent, dot, last = module.rpartition(".")
-    modules = [module]
-    if stack := next((names for names in family.stacks if module in names), None):
-        projections = PROJECTIONS[:2] if module == stack[0] else PROJECTIONS[2:]
-        modules += [f"experts.0.{projection}" for projection in projections]
-    elif last in family.projections:
-        modules.append(parent + dot + PROJECTIONS[family.projections.index(last)])
-    prefixes = [layers] if layers == LAYER_PREFIXES[0] else LAYER_PREFIXES  # a text model's never changes
-    names = map(".".join, itertools.product(prefixes, [number], family.blocks, modules))
-    return tuple(name for name in dict.fromkeys(names) if name != prefix + module)
-
-
-def _tensors_of_block(
-    checkpoint: Checkpoint, family: Family, layer: int
-) -> tuple[str, dict[str, dict[str, str]]]:
-    """The block's prefix, and its tensors' full names by module and part."""
-    layers, sparse_layers = set(), set()
-    prefix = ""
-    modules: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in checkpoint.names:
-        if (match := _IN_LAYER.fullmatch(name)) is None:
-            continue
-        number, (block, _, rest) = int(match[2]), match[3].partition(".")
-        layers.add(number)
-        if block not in family.blocks:
-            continue
-        if rest.startswith(("experts.", *(f"{router}." for router in family.routers))):
-            sparse_layers.add(number)
-        if number != layer:
-            continue
-        if prefix not in ("", name.removesuffix(rest)):
-            raise ValueError(
-                f"{checkpoint.source} holds layer {layer} under two prefixes, {prefix}* and "
-                f"{name.removesuffix(rest)}*; remove one of the two"
-            )
-        prefix = name.removesuffix(rest)
-        module, part = _module_and_part(rest)
-        if (other := modules[module].setdefault(part, name)) != name:
-            raise ValueError(f"{other} and {name} are two names for one tensor; remove one of the two")
-
-    if layer in sparse_layers:
-        return prefix, dict(modules)
-    if not sparse_layers:
-        raise ValueError(
-            f"{checkpoint.source} has no tensor named like model.layers.N.{family.blocks[0]}."
-            f"{family.routers[0]}.weight; load the model's release in the Hugging Face format"
-        )
-    fault = "is a dense layer, with no experts" if layer in layers else "does not exist"
-    raise ValueError(f"layer {layer} of {checkpoint.source} {fault}; pass one of {_spans(sparse_layers)}")
-
-
-def _module_and_part(name: str) -> tuple[str, str]:
-    if in_stack := _IN_STACK.fullmatch(name):
-        part = in_stack[2] or "weight"
-        return in_stack[1], f"weight_{part}" if part in ("scale", "scale_inv") else part
-    module, _, part = name.rpartition(".")
-    return module, part
-
-
-def _spans(numbers: set[int]) -> str:
-    if len(numbers) > 2 and len(numbers) == max(numbers) - min(numbers) + 1:
-        return f"{min(numbers)} to {max(numbers)}"
-    return ", ".join(map(str, sorted(numbers)))

@@ -106,8 +106,22 @@ class Reader:
         return jnp.array(matrix), None if bias is None else _checked_bias(linear, np.asarray(bias)[0])
 
     @staticmethod
-    def bias(linear: Linear) -> Array:
-        return _checked_bias(linear, Parts([linear]).take("bias", FLOATS, (linear.outputs,))[0])
+    def vector(linear: Linear, *, is_bias: bool) -> Array:
+        values = Parts([linear]).take("weight", FLOATS, (linear.outputs,))[0]
+        if is_bias:
+            return _checked_bias(linear, values)
+        _check_router_values(linear, np.isfinite(values))
+        return jnp.array(values)
+
+    @staticmethod
+    def expert_table(linear: Linear, num_experts: int) -> Array:
+        ids = Parts([linear]).take("weight", ["I64", "I32"], (linear.inputs, linear.outputs))[0]
+        if ids.min() < 0 or ids.max() >= num_experts:
+            raise ValueError(
+                f"{linear.name} holds ids from {ids.min()} to {ids.max()}, but config.json calls for "
+                f"{num_experts} experts; check that it belongs to these weights"
+            )
+        return jnp.array(ids.astype(np.int32))
 
     def _host(self, linears: Sequence[Linear], cut: tuple[slice, slice] | None = None) -> HostProjection:
         """Maps that are stored alike, cut to some of their (rows, columns)."""
@@ -200,7 +214,7 @@ def _checked_bias(linear: Linear, bias: np.ndarray) -> Array:
 def _check_router_values(linear: Linear, is_sound: np.ndarray) -> None:
     """A top-k or a sigmoid would turn a broken value into an ordinary output."""
     if not is_sound.all():
-        raise ValueError(f"{linear.name} holds NaN or infinity; load a checkpoint whose router is intact")
+        raise ValueError(f"{linear.name} holds NaN or infinity; load a checkpoint in which it is intact")
 
 
 def _fetch(experts: Sequence[Expert]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tpu_moe.checkpoints.fields import Fields
-from tpu_moe.checkpoints.formats import Block, Decoder, gpt_oss_mxfp4
+from tpu_moe.checkpoints.formats import Block, Decoder
 from tpu_moe.checkpoints.linear import FLOATS, Linear, Parts
 from tpu_moe.weights.quantized import Quantized
 
@@ -43,7 +43,7 @@ def by_any_name(linear: Linear, lookup: Callable[[str], Fields | None], key: str
     found = {name: fields for name in (linear.name, *linear.aliases) if (fields := lookup(name)) is not None}
     first = next(iter(found), "")
     for name, fields in found.items():
-        if fields is not found[first]:
+        if fields.values != found[first].values:
             raise ValueError(
                 f"the config's {key} gives different settings to {first} and {name}, which are names of one "
                 "module; narrow its patterns"
@@ -67,8 +67,11 @@ def decode(linears: Sequence[Linear], scheme: Scheme) -> tuple[HostMatrix, np.nd
             )
     bias = _bias(parts)
     if unknown := sorted(name for part, name in parts.left.items() if part not in ACTIVATION_PARTS):
+        fault = "belongs to an unknown quantisation"
+        if linear.role == "other":
+            fault = "has no place in the block that config.json describes"
         raise ValueError(
-            f"{unknown[0]} belongs to an unknown quantisation, and the result would be wrong without it; "
+            f"{unknown[0]} {fault}, and the result would be wrong without it; "
             "load another release of the model"
         )
     return matrix, bias
@@ -81,8 +84,6 @@ def _floats(parts: Parts, scheme: Scheme) -> np.ndarray:
             f"{linear.name} holds floats and should be quantised, as {scheme.reason}; "
             "exclude it in quantization_config, or use the config that came with these weights"
         )
-    if linear.input_first:
-        return parts.take("weight", FLOATS, (linear.inputs, linear.outputs))
     return parts.take("weight", FLOATS, (linear.outputs, linear.inputs)).mT
 
 
@@ -92,11 +93,6 @@ def _quantized(parts: Parts, scheme: Scheme) -> Quantized:
         raise ValueError(
             f"{linear.name} has {', '.join(linear.parts)} and no float weight, but {scheme.reason}; "
             "use the config that came with these weights"
-        )
-    if linear.input_first and scheme.decoder is not gpt_oss_mxfp4:
-        raise ValueError(
-            f"{linear.name} is a quantised stack, which this family's quantisers write with its axes in "
-            "either order; load a release that stores the experts one by one"
         )
     return scheme.decoder(parts)
 

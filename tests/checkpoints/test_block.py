@@ -52,6 +52,20 @@ def test_a_layer_read_in_pieces_is_the_same(tmp_path, monkeypatch, form):
     jax.tree.map(np.testing.assert_array_equal, tpu_moe.load_moe_block(tmp_path, 0), whole)
 
 
+@pytest.mark.parametrize(
+    "platform", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("gpu", "tpu")]
+)
+@pytest.mark.parametrize("form", ["act-order", "mxfp4"])
+def test_an_accelerator_gets_the_same_4_bit_values(tmp_path, form, platform):
+    linear, settings = tiny.FORMS[form]
+    tiny.save(tmp_path, tiny.layer(linear=linear), tiny.CONFIG | {"quantization_config": settings})
+    loaded = []
+    for device in jax.devices(platform)[0], jax.devices("cpu")[0]:
+        with jax.default_device(device):
+            loaded.append(jax.device_get(tpu_moe.load_moe_block(tmp_path, 0).experts.unpack()))
+    jax.tree.map(np.testing.assert_array_equal, *loaded)
+
+
 @pytest.mark.parametrize("backend", ["tpu", "hopper"])
 def test_pieces_are_packed_for_the_device(tmp_path, monkeypatch, backend):
     tensors = tiny.layer(linear=tiny.mxfp4)

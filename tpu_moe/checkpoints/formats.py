@@ -6,7 +6,7 @@ that share a word is in its lowest bits.
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -227,7 +227,8 @@ def _fields(words: np.ndarray, axis: int, size: int, bits: int, *, signed: bool 
     cut = (..., slice(size), slice(None)) if axis == -2 else (..., slice(size))
     dtype = (SIGNED if signed else UNSIGNED)[bits]
     if bits == 4:
-        return Nibbles(words.view(np.uint32), axis, dtype, _flip_top_bits if signed else np.asarray)[cut]
+        fields = Nibbles(words.view(np.uint32), axis, dtype)
+        return (replace(fields, recode=_flip_top_bits) if signed else fields)[cut]
     in_bytes = (words ^ in_every_byte(0x80, words.dtype) if signed else words)[..., None].view(dtype)
     shape = (len(words), -1, words.shape[2]) if axis == -2 else (*words.shape[:2], -1)
     return np.moveaxis(in_bytes, -1, axis).reshape(shape)[cut]
@@ -252,7 +253,7 @@ def _interleave_halves(words: np.ndarray) -> np.ndarray:
 def _scales(parts: Parts, part: str, dtypes: Collection[str], block: tuple[int, int]) -> np.ndarray:
     """One value for each block, as `[input blocks, output blocks]`. Writers may drop trailing axes of 1."""
     grid = _blocks(parts.outputs, block[1]), _blocks(parts.inputs, block[0])
-    squeezed = [grid[:1]] * (grid[1] == 1) + [()] * (grid == (1, 1))
+    squeezed: list[tuple[int, ...]] = [grid[:1]] * (grid[1] == 1) + [()] * (grid == (1, 1))
     if parts.linear.is_transposed and 1 in grid:  # fbgemm transposes a weight, but not always its scales
         squeezed.append(grid[::-1])
     scales = parts.take(part, dtypes, grid, *squeezed).mT

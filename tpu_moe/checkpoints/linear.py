@@ -76,7 +76,7 @@ class Parts:
     def first_failing(self, is_sound: np.ndarray) -> Linear | None:
         """From a check of an array that `take` gave."""
         sound = is_sound.reshape(len(self._linears), -1).all(axis=1)
-        return None if sound.all() else self._linears[sound.argmin()]
+        return None if sound.all() else self._linears[int(sound.argmin())]
 
     def missing(self, part: str) -> ValueError:
         linear = self.linear

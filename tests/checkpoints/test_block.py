@@ -47,7 +47,7 @@ def test_a_layer_read_in_pieces_is_the_same(tmp_path, monkeypatch, form):
     whole = tpu_moe.load_moe_block(tiny.save(tmp_path, tiny.layer(linear=linear, experts=5), config), 0)
     monkeypatch.setattr(reader, "SMALL_STACK", 0)
     monkeypatch.setattr(reader, "PIECES", 3)  # the last is shorter
-    monkeypatch.setattr(reader, "BATCH_VALUES", 0)
+    monkeypatch.setattr(reader, "BATCH_BYTES", 0)
     monkeypatch.setattr(staging, "is_on_cpu", lambda: False)  # the steps that an accelerator takes
     jax.tree.map(np.testing.assert_array_equal, tpu_moe.load_moe_block(tmp_path, 0), whole)
 

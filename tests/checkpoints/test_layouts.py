@@ -98,6 +98,13 @@ def test_kimi_k3(tmp_path, shards):
     assert LayerShape.from_config(KIMI_TEXT) == LayerShape(LATENT, I, E, K)
 
 
+@pytest.mark.parametrize("up_limit", [None, 5])
+def test_situ_agrees_with_the_reference(up_limit):
+    situ = tpu_moe.activations.Situ(4, up_limit)
+    expected = reference.activate(situ, X.astype(np.float64), X[::-1].astype(np.float64))
+    assert relative_error(situ(jnp.array(X), jnp.array(X[::-1])), expected) < 1e-6
+
+
 KIMI_FAULTS = [
     ({"latent_moe_use_norm": False}, "routed_expert_norm.weight has no place"),
     ({"routed_expert_hidden_size": None}, "routed_expert_down_proj.weight has no place"),

@@ -3,11 +3,10 @@
 import functools
 import itertools
 import json
-import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 
 import huggingface_hub
 import jax.numpy as jnp
@@ -36,28 +35,28 @@ DTYPES = {
 }
 
 
-@dataclass(frozen=True)
-class Tensor:
+class Tensor(NamedTuple):
     """Where a tensor lies. safetensors' own NumPy reader has no fp8, so the bytes are viewed here."""
 
     path: Path
     offset: int
+    end: int
     dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
 
+    @property
+    def nbytes(self) -> int:
+        return self.end - self.offset
+
     def view(self) -> np.ndarray:
         """A memory map: only the pages that are used are read, and they are freed with the array."""
-        dtype = np.dtype(DTYPES[self.dtype])
-        size = math.prod(self.shape) * dtype.itemsize
-        raw = np.memmap(self.path, np.uint8, "r", self.offset, (size,))
-        return np.asarray(raw).view(dtype).reshape(self.shape)
+        raw = np.memmap(self.path, np.uint8, "r", self.offset, (self.nbytes,))
+        return np.asarray(raw).view(DTYPES[self.dtype]).reshape(self.shape)
 
 
 def read_stacked(tensors: Sequence[Tensor]) -> np.ndarray:
     """Tensors of one dtype and shape, with a new leading axis. Mapping small ones costs more than reading."""
-    first = tensors[0]
-    dtype = np.dtype(DTYPES[first.dtype])
-    size = math.prod(first.shape) * dtype.itemsize
+    first, size = tensors[0], tensors[0].nbytes
     if len(tensors) == 1 and size > SMALL_TENSOR_BYTES:
         return first.view()[None]
     raw = np.empty((len(tensors), size), np.uint8)
@@ -67,7 +66,7 @@ def read_stacked(tensors: Sequence[Tensor]) -> np.ndarray:
                 file.seek(tensor.offset)
                 if file.readinto(row) != size:
                     raise ValueError(f"{path} was cut off while it was read; download it again")
-    return raw.view(dtype).reshape(len(tensors), *first.shape)
+    return raw.view(DTYPES[first.dtype]).reshape(len(tensors), *first.shape)
 
 
 class Checkpoint:
@@ -200,7 +199,8 @@ def _read_header(path: Path) -> dict[str, Tensor]:
         entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
     entries.pop("__metadata__", None)
-    return {
-        name: Tensor(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
-        for name, entry in entries.items()
-    }
+    tensors = {}
+    for name, entry in entries.items():
+        offset, end = entry["data_offsets"]
+        tensors[name] = Tensor(path, start + offset, start + end, entry["dtype"], tuple(entry["shape"]))
+    return tensors

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-TILE_BYTES = 2**19
+TILE_BYTES = 2**20
 STRIP = 64  # a transpose in strips this wide stays in the cache
 
 

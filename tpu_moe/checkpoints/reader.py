@@ -35,7 +35,7 @@ EVERYTHING = slice(None)
 PROGRESS_DELAY_SECONDS = 1.0
 PIECES = 8
 SMALL_STACK = 2**22  # a stack with fewer values than this is read in one piece
-BATCH_VALUES = 2**22  # smaller matrices are decoded together, which spreads Python's overhead
+BATCH_BYTES = 2**23  # smaller matrices are decoded together, which spreads Python's overhead
 
 HostProjection = tuple[HostMatrix, np.ndarray | None]
 
@@ -146,6 +146,9 @@ class Reader:
             )
         leaves, structure = jax.tree.flatten((like, bias))
         stacks = [Staged((len(linears), *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
+        # A batch is read whole, so a shard's columns are taken from one mapped matrix at a time.
+        is_whole = like.shape[1:] == self._host([first])[0].shape[1:]
+        size = max(1, BATCH_BYTES // _stored_bytes(first)) if is_whole else 1
         del like, bias, leaves
 
         def fill(batch: range) -> int:
@@ -167,7 +170,6 @@ class Reader:
                     stacks[0].reorder_rows(start, origins)
             return len(batch)
 
-        size = max(1, BATCH_VALUES // (first.inputs * first.outputs))
         batches = [range(len(linears))[start : start + size] for start in range(0, len(linears), size)]
         # Each thread holds its batch's part of the file, so a few large experts get few threads.
         with ThreadPoolExecutor(max(1, min(len(batches) // 2, os.cpu_count() or 1))) as pool:
@@ -198,6 +200,11 @@ def _with_room(piece: Experts, num_experts: int) -> Experts:
 @functools.partial(jax.jit, donate_argnums=0)
 def _insert(whole: Experts, piece: Experts, start: int) -> Experts:
     return jax.tree.map(lambda a, part: lax.dynamic_update_slice_in_dim(a, part, start, 0), whole, piece)
+
+
+def _stored_bytes(linear: Linear) -> int:
+    """Of one expert's tensors."""
+    return sum(linear.tensor(part).nbytes for part in linear.parts) // (linear.stack or (0, 1))[1]
 
 
 def _to_device(array: Any) -> Array:

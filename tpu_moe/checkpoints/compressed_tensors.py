@@ -64,12 +64,14 @@ def compressed_tensors(settings: Fields) -> SchemeFinder:
     groups = settings.child("config_groups")
     targets = Targets.listed_in([groups.child(name, REQUIRED) for name in groups], "targets", REQUIRED)
     ignored = Targets.listed_in([settings], "ignore")
+    has_named_targets = bool(targets.names.keys() - CLASSES)
     decoder_of = functools.cache(lambda group: _decoder(group, model_format))
 
     def scheme_of(linear: Linear) -> Scheme:
         if ignored.by_name(linear.name) or ignored.by_class():
             return Scheme(None, f"the config's {settings.key('ignore')} excludes it")
-        group = by_any_name(linear, targets.by_name, groups.path) or targets.by_class()
+        group = by_any_name(linear, targets.by_name, groups.path) if has_named_targets else None
+        group = group or targets.by_class()
         if group is None:
             return Scheme(None, f"none of the config's {groups.path} targets it")
         if group.get("weights") is None:

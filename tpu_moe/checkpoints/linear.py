@@ -1,6 +1,7 @@
 """The tensors that make up one linear map in a checkpoint: its weight, scales, zero points and bias."""
 
-from collections.abc import Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,7 +21,7 @@ class Linear:
     checkpoint: Checkpoint
     block: tuple[str, ...]  # what the names of the block's tensors start with
     name: str
-    aliases: tuple[str, ...]  # its other names in transformers, which a quantisation config may use
+    find_aliases: Callable[[], tuple[str, ...]] = tuple
     role: Role
     parts: dict[str, str]  # the tensors' full names, by their last part, such as "weight_scale"
     inputs: int
@@ -29,6 +30,11 @@ class Linear:
     stack: tuple[int, int] | None = None  # (this expert, the number of experts)
     is_transposed: bool = False  # each of an expert's tensors has its axes in reverse order
     columns: slice | None = None  # the gate's or the up's outputs, where one tensor holds both
+
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        """Its other names in transformers, which a quantisation config may use."""
+        return self.find_aliases()
 
     @property
     def may_be_floats(self) -> bool:
@@ -44,8 +50,10 @@ class Linear:
         """The one module that holds the routed experts in transformers."""
         return self.block[0].removesuffix("experts.") + "experts"
 
-    def tensor(self, part: str) -> Tensor:
-        return self.checkpoint.tensor(self.parts[part], self.block)
+    @functools.cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """By part. Their shards are downloaded and checked here."""
+        return {part: self.checkpoint.tensor(name, self.block) for part, name in self.parts.items()}
 
 
 class Parts:
@@ -64,13 +72,13 @@ class Parts:
         return part in self.left
 
     def dtype(self, part: str) -> str | None:
-        return self.linear.tensor(part).dtype if part in self else None
+        return self.linear.tensors[part].dtype if part in self else None
 
     def shape(self, part: str) -> tuple[int, ...] | None:
         """Of one expert's tensor, with its axes in the format's order."""
         if part not in self:
             return None
-        shape = self.linear.tensor(part).shape[self.linear.stack is not None :]
+        shape = self.linear.tensors[part].shape[self.linear.stack is not None :]
         return shape[::-1] if self.linear.is_transposed else shape
 
     def first_failing(self, is_sound: np.ndarray) -> Linear | None:
@@ -91,7 +99,7 @@ class Parts:
         if part not in self:
             raise self.missing(part)
         name = self.left.pop(part)
-        tensor = linear.tensor(part)
+        tensor = linear.tensors[part]
         if tensor.dtype not in dtypes:
             raise ValueError(
                 f"{name} has dtype {tensor.dtype}, but config.json calls for {' or '.join(dtypes)}; "
@@ -108,7 +116,7 @@ class Parts:
                 "check that it belongs to these weights"
             )
         if linear.stack is None:
-            array = read_stacked([each.tensor(part) for each in self._linears])
+            array = read_stacked([each.tensors[part] for each in self._linears])
         else:
             array = tensor.view()[linear.stack[0] :][: len(self._linears)]
         return array.reshape(-1, *shapes[0][::step]).transpose(0, *range(1, len(shapes[0]) + 1)[::step])

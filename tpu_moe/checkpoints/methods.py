@@ -231,7 +231,7 @@ def _dynamic_rule(settings: Fields, decoder_of: Callable[[Fields], Decoder]) -> 
 
     def scheme_of(linear: Linear) -> Scheme:
         is_listed = any(pattern.match(linear.name) for pattern in exclusions)
-        override = None if is_listed else by_any_name(linear, override_of, dynamic.path)
+        override = None if is_listed or not overrides else by_any_name(linear, override_of, dynamic.path)
         decoder = default if override is None else decoder_of(override.over(settings))
         return scheme_unless_listed(decoder, dynamic.path, is_listed=is_listed, may_be_skipped=True)
 

@@ -1,5 +1,6 @@
 """Finds the parts of one layer's MoE block among its tensors."""
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -51,7 +52,7 @@ def find_modules(checkpoint: Checkpoint, config: BlockConfig, layer: int) -> Blo
         return Linear(
             **common,
             name=names.full(name),
-            aliases=names.aliases(name),
+            find_aliases=functools.partial(names.aliases, name),
             role=role,
             parts=modules.pop(name, {}),
             inputs=inputs,
@@ -60,9 +61,7 @@ def find_modules(checkpoint: Checkpoint, config: BlockConfig, layer: int) -> Blo
 
     def tensor(alternatives: tuple[str, ...], rows: int, columns: int) -> Linear:
         name, parts = names.pop_tensor(alternatives)
-        return Linear(
-            **common, name=name, aliases=(), role="other", parts=parts, inputs=rows, outputs=columns
-        )
+        return Linear(**common, name=name, role="other", parts=parts, inputs=rows, outputs=columns)
 
     def expert(parent: str, layouts: tuple[Layout, ...], role: Role, inputs: int, width: int) -> Expert:
         gate, up, down = next((each for each in layouts if parent + each[1] in modules), layouts[0])
@@ -99,8 +98,8 @@ def find_modules(checkpoint: Checkpoint, config: BlockConfig, layer: int) -> Blo
     count, sizes = shape.num_experts, (shape.hidden, shape.intermediate)
     if any(up in modules for _, up, _ in family.stacks):
         stacks = expert("", family.stacks, "routed", *sizes)
-        largest = max(stacks.up.parts, key=lambda part: math.prod(stacks.up.tensor(part).shape))
-        stored = stacks.up.tensor(largest).shape
+        largest = max(stacks.up.parts, key=lambda part: math.prod(stacks.up.tensors[part].shape))
+        stored = stacks.up.tensors[largest].shape
         _check_expert_count(stacks.up.parts[largest], stored[0] if stored and all(stored) else 0, count)
         experts = [Expert._make(s and replace(s, stack=(e, count)) for s in stacks) for e in range(count)]
     else:

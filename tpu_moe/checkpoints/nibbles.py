@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-TILE_BYTES = 2**20
+TILE_BYTES = 2**19
+TRANSPOSED_TILE_ROWS = 240  # with a power of two, its columns would compete for the same cache sets
 STRIP = 64  # a transpose in strips this wide stays in the cache
 
 
@@ -81,8 +82,9 @@ def _tiles(array: np.ndarray) -> Iterator[tuple[slice, ...]]:
     """Cuts of `[experts, rows, columns, ...]` that stay in the cache from one pass to the next."""
     _, rows, columns, *_ = array.shape
     elements = TILE_BYTES // array[0, 0, :1].nbytes
-    width = min(columns, 2 * STRIP) if array.strides[1] < array.strides[2] else columns
-    height = min(rows, max(1, elements // width))
+    height, width = min(rows, max(1, elements // columns)), columns
+    if array.strides[1] < array.strides[2]:
+        height, width = min(rows, TRANSPOSED_TILE_ROWS), min(columns, STRIP)
     steps = max(1, elements // (height * width)), height, width
     cuts = (
         [slice(first, first + step) for first in range(0, size, step)]

@@ -181,8 +181,7 @@ class Reader:
 
     def _storage(self, linear: Linear) -> Any:
         """Maps that agree in this can be decoded together."""
-        tensors = {part: linear.tensor(part) for part in linear.parts}
-        return self.schemes[linear.name], {part: (t.dtype, t.shape) for part, t in tensors.items()}
+        return self.schemes[linear.name], {part: (t.dtype, t.shape) for part, t in linear.tensors.items()}
 
 
 def _stays_in_place(pack: bool) -> bool:
@@ -204,7 +203,7 @@ def _insert(whole: Experts, piece: Experts, start: int) -> Experts:
 
 def _stored_bytes(linear: Linear) -> int:
     """Of one expert's tensors."""
-    return sum(linear.tensor(part).nbytes for part in linear.parts) // (linear.stack or (0, 1))[1]
+    return sum(tensor.nbytes for tensor in linear.tensors.values()) // (linear.stack or (0, 1))[1]
 
 
 def _to_device(array: Any) -> Array:
@@ -228,8 +227,7 @@ def _fetch(experts: Sequence[Expert]) -> None:
     """Downloads and checks every shard first, so that a bad one stops the load before it is long."""
     for expert in experts:
         for linear in expert.projections().values():
-            for part in linear.parts:
-                linear.tensor(part)
+            _ = linear.tensors
 
 
 def _form(projection: HostProjection) -> tuple[Any, list[tuple[tuple[int, ...], np.dtype]]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -184,7 +185,10 @@ def test_a_key_that_is_left_out_has_transformers_default(model_type):
         assert dataclasses.replace(short, fields=full.fields, quantization=full.quantization) == full
 
 
-def test_every_family_is_tested():
+def test_every_family_is_tested_and_documented():
+    page = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text("utf-8")
+    named = {model_type for model_type in FAMILIES if f"`{model_type}`" in page}
+    assert named | set(MULTIMODAL.values()) == set(FAMILIES)
     tested = {model_type for model_type, _ in MODELS.values()} | WITH_VISION.keys()
     tested |= {MULTIMODAL[model_type] for model_type in WITH_VISION}
     assert tested | {"kimi_k2", "kimi_k3"} == set(FAMILIES)  # transformers has no Kimi-K3; see test_layouts

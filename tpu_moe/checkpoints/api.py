@@ -25,7 +25,7 @@ def load_moe_block(
     Args:
         folder_or_repo_id: A folder with config.json and safetensors files, or a model's id on the
             Hugging Face Hub. Only the files that hold the layer are downloaded.
-        layer: Counted from 0, as in the tensors' names.
+        layer: Counted from 0, as in the tensors' names. Draft layers follow the last.
         parallel: Places the block on a mesh. Each process reads only its own shards.
         activation_dtype: As in `fused_moe_gmm`. The checkpoint never turns it on.
         dtype: Converts the experts' float weights, which x must match. Quantised weights serve any x.

@@ -1,22 +1,17 @@
 """Host memory in which the experts' arrays are put together, and its transfer to the device."""
 
-import ctypes
 import functools
 import math
-import mmap
-import sys
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.buffer_callback import buffer_callback
 
+from tpu_moe._jax import cpu_buffer
 from tpu_moe.checkpoints.nibbles import Nibbles, copy, pack
 
 ALIGNMENT = 64  # a CPU device adopts memory that is aligned so, and copies any other
-HUGE_PAGE_BYTES = 2**21
 
 
 class Staged:
@@ -25,15 +20,13 @@ class Staged:
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self._dtype = dtype
         self._is_paired = jax.dtypes.itemsize_bits(dtype) == 4 and shape[-1] % 2 == 0
-        self._owner = _unwritten(shape, dtype) if self._is_paired and is_on_cpu() else None
+        self._owner: Array | None
+        fills_in_place = self._is_paired and is_on_cpu()
+        self._owner, memory = cpu_buffer.unwritten(shape, dtype) if fills_in_place else (None, None)
         if self._is_paired:
             shape, dtype = (*shape[:-1], shape[-1] // 2), np.dtype(np.uint8)
         size = math.prod(shape) * dtype.itemsize
-        # XLA writes a CPU's 4-bit values one at a time, at a tenth of the speed of the rest of a load, and
-        # cannot adopt memory that holds them. So they go straight into an array that nothing else has seen.
-        if self._owner is not None and self._owner.on_device_size_in_bytes() == size:
-            memory = _memory_at(self._owner.unsafe_buffer_pointer(), size)
-        else:
+        if memory is None or len(memory) != size:  # XLA may give each 4-bit value a byte
             self._owner, memory = None, np.empty(size + ALIGNMENT, np.uint8)
             memory = memory[-memory.ctypes.data % ALIGNMENT :][:size]
         self._array = memory.view(dtype).reshape(shape)
@@ -70,22 +63,3 @@ def is_on_cpu() -> bool:
 def _split_bytes(pairs: Array, dtype: np.dtype) -> Array:
     fields = jnp.stack([pairs & 0x0F, pairs >> 4], axis=-1).reshape(*pairs.shape[:-1], -1)
     return lax.bitcast_convert_type(fields.astype(jnp.uint4), dtype)
-
-
-def _unwritten(shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    """A new array. `lax.empty` would fill it, and a callback that does nothing does not."""
-    return _allocator(shape, dtype)().block_until_ready()
-
-
-@functools.lru_cache(maxsize=64)
-def _allocator(shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], Array]:
-    return jax.jit(buffer_callback(lambda *_: None, jax.ShapeDtypeStruct(shape, dtype)))
-
-
-def _memory_at(address: int, size: int) -> np.ndarray:
-    if sys.platform == "linux" and size > HUGE_PAGE_BYTES:
-        # NumPy asks for huge pages and XLA does not. Without them, page faults take half of a load's time.
-        skipped = -address % mmap.PAGESIZE
-        span = ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped)
-        ctypes.CDLL(None).madvise(*span, mmap.MADV_HUGEPAGE)
-    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)

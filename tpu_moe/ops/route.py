@@ -14,7 +14,7 @@ from jax import Array
 from tpu_moe.operation import Operation, operation
 from tpu_moe_kernels.interface.backend import Backend
 from tpu_moe_kernels.interface.operands import RouterOptions
-from tpu_moe_kernels.xla.routing import RENORMALIZE_EPSILON, SCORES
+from tpu_moe_kernels.xla.routing import SCORES, weights_of
 
 _SOFTPLUS_IS_EXP_BELOW = -20.0  # to float32's precision
 
@@ -54,9 +54,7 @@ def replay_on_device(
     ids = jnp.where(is_live if valid is None else is_live & valid[..., None], ids, -1).reshape(-1, shape[-1])
     scores = SCORES[options.score](logits.reshape(-1, num_experts).astype(jnp.float32))
     weights = jnp.where(ids >= 0, jnp.take_along_axis(scores, ids, axis=1), 0.0)
-    if options.renormalize:
-        weights /= weights.sum(axis=1, keepdims=True) + RENORMALIZE_EPSILON
-    return ids.reshape(shape), jnp.where(ids >= 0, weights * options.scale, 0.0).reshape(shape)
+    return ids.reshape(shape), jnp.where(ids >= 0, weights_of(weights, options, axis=1), 0.0).reshape(shape)
 
 
 def _forward(

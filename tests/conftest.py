@@ -102,6 +102,10 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # pytest's last collections would take many seconds
+
+
 def pytest_terminal_summary(terminalreporter):
     """A run that only skips would otherwise look like a success."""
     stats = terminalreporter.stats

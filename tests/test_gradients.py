@@ -56,6 +56,7 @@ def test_the_layer(target):
         jax.tree.map(np.testing.assert_array_equal, first, second)
 
 
+@pytest.mark.slow
 def test_fused_weights_biases_and_sizes_that_nothing_divides(target):
     x, experts, routing = random_layer(1, target.dtype, 37, 200, 72, num_experts=5, top_k=3, biases=True)
     check_layer(target, x, fused(experts), routing)
@@ -70,6 +71,7 @@ def test_weights_on_the_input(target, gated):
     check_layer(target, x, experts, Routing(routing.ids, routing.weights.at[0, 0].set(0), on_input=True))
 
 
+@pytest.mark.slow
 def test_padding_other_shards_and_idle_experts(target):
     """Experts 2 to 5 are here, with a shared one. Expert 3 has no token, and all padding is NaN."""
     rng = np.random.default_rng(3)
@@ -219,6 +221,7 @@ def test_ragged_gather(target, repeats):
     dense.assert_trees_close(actual, wanted, target.dtype)
 
 
+@pytest.mark.slow
 def test_ragged_gather_reduce(target):
     """Row 0 is NaN, and only the invalid routes point at it."""
     rng = np.random.default_rng(12)

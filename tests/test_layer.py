@@ -253,6 +253,7 @@ def x64_in_every_thread():
 
 
 @pytest.mark.versions
+@pytest.mark.slow
 def test_with_64_bit_types_enabled(target, x64_in_every_thread):
     x, experts, routing = random_layer(18, target.dtype)
     ids = np.asarray(routing.ids).astype(np.int64)

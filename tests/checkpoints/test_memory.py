@@ -13,7 +13,7 @@ from tests.checkpoints import tiny
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 
 PROGRAM = """
-import pathlib, re, sys
+import gc, pathlib, re, sys
 small, large, *sys.path[:0] = sys.argv[1:]
 import jax, tpu_moe
 
@@ -21,7 +21,9 @@ def resident(field):
     return 1024 * int(re.search(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 
 jax.config.update("jax_platforms", "cpu")
-tpu_moe.load_moe_block(small, 0)  # starts the runtime and the compiler
+# This starts the runtime and the compiler. It is kept, so that the next load cannot reuse its memory.
+first = tpu_moe.load_moe_block(small, 0)
+gc.collect()
 before = resident("VmRSS")
 jax.block_until_ready(tpu_moe.load_moe_block(large, 0))
 print(resident("VmHWM") - before)

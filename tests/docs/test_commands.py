@@ -3,10 +3,13 @@
 import re
 import shlex
 
+import pytest
+
 from tests.docs.pages import ROOT, block
 from tpu_moe import cli
 
 
+@pytest.mark.slow
 def test_check_prints_what_the_page_shows(capsys, set_versions):
     set_versions(None, None)
     command, _, *shown = block("docs/cli.md", "$ tpu-moe check").splitlines()

@@ -133,6 +133,7 @@ def test_passes_around_a_kernel_are_counted():
     assert around(100) == 64 + (16 + 32) * (100 + 128) * 4  # and one pass to pad, one to trim
 
 
+@pytest.mark.slow
 def test_the_benchmark_prints_its_table(capsys, monkeypatch):
     monkeypatch.setattr(traffic.sparse_core_peers, "installed", lambda: False)
     traffic.main(["--tokens=32", "--hidden=256"])

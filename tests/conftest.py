@@ -8,6 +8,7 @@ every version, or those that RAGGED_GATHER_VERSION and RAGGED_GATHER_REDUCE_VERS
 import dataclasses
 import gc
 import importlib.util
+import itertools
 
 import jax
 import pytest
@@ -23,6 +24,7 @@ settings.load_profile("seeded")
 
 SIMULATED_BY_NAME = {f"{target.chip}-{target.version}": target for target in SIMULATED}
 NEEDS_A_TPU = "needs a TPU"
+TESTS_BETWEEN_CLEARS, finished_tests = 120, itertools.count(1)
 
 
 def pytest_addoption(parser):
@@ -100,6 +102,13 @@ def pytest_runtest_setup(item):
         pytest.skip(NEEDS_A_TPU)
     if item.get_closest_marker("gpu") and getattr(jax.devices()[0], "compute_capability", None) != "9.0":
         pytest.skip("needs a Hopper GPU")
+
+
+def pytest_runtest_logfinish():
+    """Each compiled program holds memory mappings, and XLA crashes at Linux's limit of 65,530 a process."""
+    if next(finished_tests) % TESTS_BETWEEN_CLEARS == 0:
+        jax.clear_caches()
+        gc.collect()
 
 
 def pytest_sessionfinish():

@@ -202,7 +202,8 @@ def test_gmm(target, dtype):
     dense.assert_trees_close(actual, wanted, target.dtype)
 
 
-@pytest.mark.parametrize("repeats", sample([70, 1], on_kernels=1))
+@pytest.mark.parametrize("repeats", [70, 1])
+@pytest.mark.slow
 def test_ragged_gather(target, repeats):
     """Row 3 is taken `repeats` times and row 9 never. The unspecified rows' gradients are NaN."""
     rng = np.random.default_rng(11)

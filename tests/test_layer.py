@@ -31,6 +31,7 @@ def test_biases_in_each_dtype(target):
 
 
 @pytest.mark.parametrize("seed", sample(range(12), on_kernels=3))
+@pytest.mark.slow
 def test_random_shapes_skew_and_missing_experts(target, seed):
     rng = np.random.default_rng(seed)
     tokens, hidden, intermediate, num_experts = rng.integers([1, 8, 8, 1], [70, 300, 300, 12])
@@ -144,6 +145,7 @@ def test_shards_sum_to_the_whole(target):
 
 
 @pytest.mark.versions
+@pytest.mark.slow
 def test_inside_the_callers_shard_map(target):
     x, experts, routing = random_layer(10, target.dtype)
     # JAX's GPU interpreter ends a kernel by checking every device's barriers, while other devices still run.

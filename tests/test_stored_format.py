@@ -111,6 +111,7 @@ def test_every_tpu_reads_in_place_what_a_host_packed(chip):
 
 
 @EACH_FORMAT
+@pytest.mark.slow
 def test_placed_experts_restore_on_another_mesh(tmp_path, format):
     x, experts, routing = layer_in(format)
     mesh = make_mesh({"e": 4, "t": 2}, explicit=format in ("mxfp4", "floats"))

@@ -19,6 +19,7 @@ def on_mesh(expert_shards, tensor_shards):
 
 
 @pytest.mark.parametrize("form", tiny.FORMS)
+@pytest.mark.slow
 def test_sizes_that_the_mesh_does_not_divide(tmp_path, form):
     linear, settings = tiny.FORMS[form]
     sizes = {"moe_intermediate_size": 48, "num_experts": 5, "quantization_config": settings}

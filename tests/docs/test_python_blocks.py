@@ -166,6 +166,7 @@ def test_scans(name, dtype):
 
 @each_dtype
 @pytest.mark.parametrize("target_scale", [1.0, 300.0])  # the square of 256 overflows float16
+@pytest.mark.slow
 def test_gradients(dtype, target_scale):
     (x, experts, _), rng = random_layer(0, dtype, tokens=64), np.random.default_rng(1)
     router, target = normal(rng, (128, 4), dtype, 0.1), normal(rng, x.shape, dtype, target_scale)

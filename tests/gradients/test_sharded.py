@@ -132,6 +132,7 @@ def test_a_model_may_train_under_strict_promotion_rules(chip):
 
 @pytest.mark.versions
 @pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.slow
 def test_the_router_and_its_loss(explicit):
     parallel, rng = spread("dp_ep", explicit), np.random.default_rng(4)
     logits, d_weights = normal(rng, (16, 8), "float32"), normal(rng, (16, 2), "float32")
@@ -200,8 +201,9 @@ def test_gradients_are_summed_over_devices_in_float32(name, explicit, dtype, chu
 
 @pytest.mark.parametrize(
     ("name", "chunk_tokens"),
-    [("ep", None), ("dp", None), pytest.param("dp_attention", 8, marks=pytest.mark.slow)],
+    [("ep", None), ("dp", None), ("dp_attention", 8)],
 )
+@pytest.mark.slow
 def test_float16_parts_may_overflow_where_their_sum_fits(name, chunk_tokens):
     """The two experts cancel in x's gradient, and the two halves of the tokens in the weights'."""
     experts = scalar_experts([(32, 1 / 32, 40000), (32, 1 / 32, -39000)] + [(1, 1, 1)] * 6, "float16")

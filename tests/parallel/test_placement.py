@@ -58,7 +58,7 @@ def layer_in(format, dtype="float32"):
     return x, FORMATS[format](experts), routing
 
 
-@pytest.mark.parametrize("format", [pytest.param(f, marks=[slow] * (i >= 3)) for i, f in enumerate(FORMATS)])
+@pytest.mark.parametrize("format", [pytest.param(f, marks=[slow] * (i >= 1)) for i, f in enumerate(FORMATS)])
 def test_placed_formats(format):
     x, experts, routing = layer_in(format)
     parallel = tpu_moe.Parallel(make_mesh({"e": 2, "t": 3}), expert_axis="e", tensor_axis="t")

@@ -214,8 +214,9 @@ def test_float16_parts_may_exceed_float16():
 
 @pytest.mark.parametrize(
     ("format", "activation"),
-    [("fp8", "silu"), pytest.param("int4", "relu2", marks=slow)],
+    [("fp8", "silu"), ("int4", "relu2")],
 )
+@slow
 def test_a_ring_that_rounds_each_bfloat16_addition_is_accurate_enough(format, activation):
     """A CPU's collectives add in float32, so this plays the part of one that does not, at its worst.
 

@@ -64,6 +64,7 @@ def test_gather(routes, dtype, version):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, BF16, F32])
+@pytest.mark.slow
 def test_gather_by_token(routes, dtype):
     hidden, rows = routes
     x = random_rows(len(rows), hidden, dtype)

@@ -15,6 +15,7 @@ def valid_rows(case):
     return int((case.rows() >= 0).sum())
 
 
+@pytest.mark.slow
 def test_the_layer_moves_less_than_335_mib_at_full_size():
     case = Case(tokens=256)
     rows = case.rows()

@@ -190,6 +190,7 @@ def check_layer(chip, shape, tokens, version, activation_dtype=None, **weights):
         )
     ),
 )
+@pytest.mark.slow
 def test_a_sample_of_models_keeps_the_hardware_rules(model, chip, tokens, version):
     check_layer(chip, MODELS[model], tokens, version)
 

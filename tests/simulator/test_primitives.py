@@ -1,5 +1,7 @@
 """What kernels compute in the simulator, against XLA or a plain definition."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc as plsc
 
 from tpu_moe_kernels.simulator import Instructions, simulate, simulation
+
+ANY_SHAPES = {"needs_layout_passes": True}  # without them, the default of JAX 0.10.1, a load is one vector
 
 RNG = np.random.default_rng(0)
 EDGES = np.int32([0, 1, -1, 7, -7, 31, 32, 2**31 - 1, -(2**31)])
@@ -146,8 +150,9 @@ def test_a_bitcast_reference_packs_rows_from_the_low_bits(in_vmem, dtype, width)
         def _(column):
             out[:, pl.ds(column, 32)] = words.bitcast(dtype)[:, pl.ds(column, 32)]
 
-    np.testing.assert_array_equal(in_vmem(widen, [x.astype(dtype)], words)[0], words)
-    np.testing.assert_array_equal(in_vmem(narrow, [words], x.astype(dtype))[0], x.astype(dtype))
+    run = functools.partial(in_vmem, **ANY_SHAPES)
+    np.testing.assert_array_equal(run(widen, [x.astype(dtype)], words)[0], words)
+    np.testing.assert_array_equal(run(narrow, [words], x.astype(dtype))[0], x.astype(dtype))
 
 
 def test_iterations_at_once_give_the_same_bits_and_counts_as_in_turn(in_vmem):
@@ -259,4 +264,6 @@ def test_a_pipelines_last_block_may_be_partial(kernel):
 
     x = np.arange(19 * 128, dtype=np.int32).reshape(19, 128)
     with simulate("v7x"):
-        np.testing.assert_array_equal(kernel(body, x.shape)(x), x + np.arange(19)[:, None] // 16)
+        np.testing.assert_array_equal(
+            kernel(body, x.shape, **ANY_SHAPES)(x), x + np.arange(19)[:, None] // 16
+        )

@@ -18,7 +18,7 @@ from tpu_moe import Experts, Routing
 from tpu_moe.benchmarking import Workload
 from tpu_moe.reference import TOLERANCES, relative_error
 from tpu_moe.shapes import LayerShape
-from tpu_moe.weights.quantized import DEFAULT_BLOCK_SHAPES
+from tpu_moe.weights.formats import FORMATS
 
 CONFIGS = Path(__file__).resolve().parents[1] / "configs"
 
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 64])
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    parser.add_argument("--quantize", choices=list(DEFAULT_BLOCK_SHAPES))
+    parser.add_argument("--quantize", choices=list(FORMATS))
     parser.add_argument("--trials", type=int, default=10)
     args = parser.parse_args(argv)
 

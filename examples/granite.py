@@ -21,7 +21,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 import tpu_moe
-from tpu_moe.weights.quantized import DEFAULT_BLOCK_SHAPES
+from tpu_moe.weights.formats import FORMATS
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CHAT = "<|start_of_role|>user<|end_of_role|>{}<|end_of_text|>\n<|start_of_role|>assistant<|end_of_role|>"
@@ -164,7 +164,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("prompt")
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate (default: %(default)s)")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
-    parser.add_argument("--quantize", choices=list(DEFAULT_BLOCK_SHAPES), help="the experts' format")
+    parser.add_argument("--quantize", choices=list(FORMATS), help="the experts' format")
     args = parser.parse_args(argv)
     if args.tokens < 1:
         parser.error(f"--tokens is {args.tokens}; pass 1 or more")

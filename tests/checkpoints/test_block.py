@@ -13,6 +13,7 @@ import tqdm
 
 import tpu_moe
 from tests.checkpoints import tiny
+from tests.targets import HAS_HOPPER_KERNELS
 from tpu_moe.checkpoints import reader, staging
 from tpu_moe.reference import relative_error
 from tpu_moe_kernels.gpu import hopper
@@ -66,7 +67,7 @@ def test_an_accelerator_gets_the_same_4_bit_values(tmp_path, form, platform):
     jax.tree.map(np.testing.assert_array_equal, *loaded)
 
 
-@pytest.mark.parametrize("backend", ["tpu", "hopper"])
+@pytest.mark.parametrize("backend", ["tpu", "hopper"] if HAS_HOPPER_KERNELS else ["tpu"])
 def test_pieces_are_packed_for_the_device(tmp_path, monkeypatch, backend):
     tensors = tiny.layer(linear=tiny.mxfp4)
     plain = tpu_moe.load_moe_block(

@@ -1,5 +1,7 @@
 """The gathers move the right bits, on 8 and 16 lanes, and only the rows that they are asked for."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,12 @@ from tpu_moe_kernels.tpu.sparse_core.tiling import Chip
 
 VERSIONS = ["v1", "v2"]
 NOT_A_ROW = 2**30  # the simulator raises if a kernel follows it
+
+
+def optimised(function, *arrays, **options):
+    """Unoptimised, as `make test` compiles, a CPU's own padding of bfloat16 can change a NaN's bits."""
+    call = functools.partial(function, **options)
+    return jax.jit(call, compiler_options={"xla_backend_optimization_level": 3})(*arrays)
 
 
 def random_bits(rng, shape, dtype):
@@ -27,7 +35,7 @@ def check_gather(chip, version, dtype, source_rows, columns, count, start, end):
     inside = slice(max(start, 0), max(end, 0))
     indices[inside] = rng.integers(0, source_rows, count)[inside]
     with simulate(chip) as run:
-        out = sc.gather(x, indices, start, end, version=version)
+        out = optimised(sc.gather, x, indices, start, end, version=version)
     assert [kernel.name for kernel in run.kernels] == [f"ragged_gather_{version}"]
     assert (out.shape, out.dtype) == ((count, columns), dtype)
     np.testing.assert_array_equal(np.asarray(out.view(bits.dtype))[inside], bits[indices[inside]])
@@ -87,7 +95,7 @@ def check_gather_packed(chip, dtype, columns, valid):
     x, bits = random_bits(rng, (len(valid), columns), dtype)
     rows = np.where(valid, rng.permutation(valid.size).reshape(valid.shape), -1).astype(np.int32)
     with simulate(chip) as run:
-        out = sc.gather_packed(x, rows)
+        out = optimised(sc.gather_packed, x, rows)
     [kernel] = run.kernels
     assert kernel.name == "ragged_gather_v2"
     assert kernel.hbm_bytes_written == valid.sum() * out.shape[1] * 4
